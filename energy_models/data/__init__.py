@@ -1,0 +1,6 @@
+"""Readers: files in, NumPy out. docs/data.md lists the formats, rules and limits."""
+
+from energy_models.data.opening import fashion_mnist, open_images
+from energy_models.data.source import Dataset, Source, Subset, take
+
+__all__ = ["Dataset", "Source", "Subset", "fashion_mnist", "open_images", "take"]

@@ -1,0 +1,84 @@
+"""What every reader gives: indexable sources of examples, grouped into a data set."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Int
+
+Example = dict[str, np.ndarray]
+
+
+class Source(Protocol):
+    """Examples by index, safe to read from several threads.
+
+    An example is `{"image": float32 (H, W, C) in [0, 1]}` or `{"tokens": float32 (N, D)}`, with an int32
+    `"label"` where the data has labels. A source may also offer `take(indices)`, a whole batch at once.
+    """
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Example: ...
+
+
+def take(source: Any, indices: Int[np.ndarray, " B"]) -> Any:
+    """The examples at `indices`, stacked: a dict of arrays, or one array if examples are bare arrays."""
+    indices = np.asarray(indices, np.int64)
+    if hasattr(source, "__array__"):  # an array's own `take` would flatten it
+        return np.asarray(source[indices])
+    if hasattr(source, "take"):
+        return source.take(indices)
+    # An empty batch still has the shapes of an example.
+    examples = [source[index] for index in indices.tolist() or [0]]
+    if isinstance(examples[0], dict):
+        return {key: np.stack([example[key] for example in examples])[: len(indices)] for key in examples[0]}
+    return np.stack(examples)[: len(indices)]
+
+
+class Subset:
+    """The examples of `source` at `indices`, in that order. Nothing is copied."""
+
+    def __init__(self, source: Any, indices: Int[np.ndarray, " N"]) -> None:
+        self.source = source
+        self.indices = np.asarray(indices, np.int64)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.source[int(self.indices[index])]
+
+    def take(self, indices: Int[np.ndarray, " B"]) -> Any:
+        return take(self.source, self.indices[indices])
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """An opened data set.
+
+    Attributes:
+        kind: The format that was recognised.
+        splits: Always "train"; "validation" and "test" where the data has them.
+        classes: The name of each label; empty without labels.
+        shape: Of one example: (H, W, C) for images, (N, D) for tokens.
+        digest: Identifies the stored content, wherever it lies and however it is packed.
+    """
+
+    kind: str
+    splits: dict[str, Source]
+    classes: tuple[str, ...]
+    shape: tuple[int, ...]
+    digest: str
+
+    def summary(self) -> dict[str, Any]:
+        """The data set's description, ready for JSON."""
+        counts = {name: len(source) for name, source in self.splits.items()}
+        labels = {"classes": len(self.classes), "class_names": list(self.classes)} if self.classes else {}
+        return {
+            "kind": self.kind,
+            "examples": sum(counts.values()),
+            "splits": counts,
+            **labels,
+            "shape": list(self.shape),
+            "digest": self.digest,
+        }
