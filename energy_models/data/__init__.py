@@ -1,6 +1,7 @@
 """Readers: files in, NumPy out. docs/data.md lists the formats, rules and limits."""
 
+from energy_models.data.decoding import read_image
 from energy_models.data.opening import fashion_mnist, open_images
 from energy_models.data.source import Dataset, Source, Subset, take
 
-__all__ = ["Dataset", "Source", "Subset", "fashion_mnist", "open_images", "take"]
+__all__ = ["Dataset", "Source", "Subset", "fashion_mnist", "open_images", "read_image", "take"]

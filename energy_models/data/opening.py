@@ -1,49 +1,107 @@
-"""Opens images that are stored as bytes in an .npz file."""
+"""Recognises what kind of data a source holds, and hands it to that kind's reader."""
 
 import dataclasses
-import hashlib
-import io
 import os
+import re
 
-import numpy as np
 from etils import epath
 
-from energy_models.data.source import Dataset, Example, Source
+from energy_models.data import cifar, decoding, folders, idx, limits, npy, pets, pixels, tfds
+from energy_models.data.archives import open_archive
+from energy_models.data.blobs import Blob, decompressed, is_remote, open_blob
+from energy_models.data.files import Files, Folder
+from energy_models.data.pixels import Size
+from energy_models.data.source import Dataset
+from energy_models.errors import InputError
 
 FASHION_MNIST_CLASSES = (
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
 )  # fmt: skip
-
-
-@dataclasses.dataclass
-class _Images:
-    images: np.ndarray
-    labels: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __getitem__(self, index: int) -> Example:
-        return {key: value[0] for key, value in self.take(np.array([index])).items()}
-
-    def take(self, indices: np.ndarray) -> Example:
-        return {"image": self.images[indices] / np.float32(255), "label": self.labels[indices].astype(np.int32)}
+PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
+CIFAR_PICKLE = re.compile(r"(.*/)?(data_batch_\d|test_batch|train|test|.*\.pkl|.*\.pickle)")
+KNOWN_KINDS = "a folder, zip or tar of images, CIFAR binary, IDX, .npz, .npy or tfds:NAME"
 
 
 def open_images(
     source: str | os.PathLike[str], *, size: int | None = None, channels: int | None = None
 ) -> Dataset:
-    content = epath.Path(source).read_bytes()
-    arrays = np.load(io.BytesIO(content))
-    splits: dict[str, Source] = {}
-    for name in ("train", "test"):
-        images = arrays[f"{name}_images"]
-        splits[name] = _Images(images.reshape(*images.shape[:3], -1), arrays[f"{name}_labels"])
-    classes = tuple(map(str, range(int(arrays["train_labels"].max()) + 1)))
-    shape = splits["train"][0]["image"].shape
-    return Dataset("arrays", splits, classes, shape, hashlib.sha256(content).hexdigest())
+    """Opens images or tokens for reading by index, without loading them all.
+
+    Args:
+        source: `tfds:NAME`, or a local or `gs://` path to a folder or archive of images, CIFAR binary, IDX,
+            .npz or .npy. The kind is recognised from the content.
+        size: Resizes the shorter side to this and crops the centre square. By default images of one size
+            keep it, and those of mixed sizes become 64 × 64.
+        channels: 1 or 3. By default 1 if the images are all grey.
+
+    Raises:
+        InputError: Naming the file that cannot be used. Reading an example can raise it too.
+    """
+    sides = pixels.checked_size(size)
+    pixels.check_channels(channels)
+    name = os.fspath(source)
+    if name.startswith("tfds:"):
+        return tfds.open_tfds_name(name.removeprefix("tfds:"), sides, channels)
+    if name.startswith(("http://", "https://")):
+        raise InputError(f"{name}: web addresses are not read. Download the file and give its path.")
+    with limits.reading(name, "path"):
+        path = epath.Path(name).expanduser()
+        if not name or not path.exists():
+            raise InputError(f"{name or repr(name)}: no such file or folder.")
+        is_folder = path.is_dir()
+        is_tfds = is_folder and (path / tfds.INFO_FILE).exists() and (path / "features.json").exists()
+    if is_tfds:
+        return tfds.open_tfds_folder(path, sides, channels)
+    if is_folder:
+        return _open_files(Folder(path), sides, channels)
+    if not is_remote(path) and not os.path.isfile(path):
+        raise InputError(f"{name}: is a pipe or a device, which cannot be read by index.")
+    return _open_file(decompressed(open_blob(path)), sides, channels)
 
 
 def fashion_mnist() -> Dataset:
+    """The sample of Fashion-MNIST that ships with the library: 6,000 training and 1,000 test images."""
     sample = open_images(epath.Path(__file__).parent / "samples" / "fashion_mnist.npz")
     return dataclasses.replace(sample, classes=FASHION_MNIST_CLASSES)
+
+
+def _open_file(blob: Blob, size: Size | None, channels: int | None) -> Dataset:
+    if files := open_archive(blob):
+        return _open_files(files, size, channels)
+    head = blob.read(0, decoding.SIGNATURE_BYTES)
+    if head.startswith(npy.MAGIC):
+        return npy.open_npy(blob, size, channels)
+    if PICKLE_START.match(head):
+        raise _pickle_error(blob.name)
+    # A CIFAR record of class 0 with a dark corner begins like an IDX header, but its length will not fit.
+    if not idx.is_whole_idx(blob) and (dataset := cifar.open_cifar_file(blob, size, channels)):
+        return dataset
+    if idx.is_idx(head):
+        return idx.open_idx_file(blob, size, channels)
+    if not head:
+        raise InputError(f"{blob.name}: the file is empty.")
+    if decoding.has_image_signature(head):
+        raise InputError(f"{blob.name}: is one picture. Give the folder that holds the pictures.")
+    raise InputError(f"{blob.name}: is damaged, or is not {KNOWN_KINDS}.")
+
+
+def _open_files(files: Files, size: Size | None, channels: int | None) -> Dataset:
+    for reader in (pets.open_pets, cifar.open_cifar_folder, idx.open_idx_folder):
+        if dataset := reader(files, size, channels):
+            return dataset
+    if images := folders.find_images(files):
+        return folders.open_folders(files, images, size, channels)
+    if dataset := npy.open_arrays(files, size, channels):
+        return dataset
+    for index, path in enumerate(files.paths):
+        if CIFAR_PICKLE.fullmatch(path) and PICKLE_START.match(files.head(index, 2)):
+            raise _pickle_error(files.describe(index))
+    example = f", only files such as {min(files.paths)}" if len(files.paths) else ""
+    raise InputError(f"{files.name}: holds no images{example}. A source is {KNOWN_KINDS}.")
+
+
+def _pickle_error(name: str) -> InputError:
+    return InputError(
+        f"{name}: is a Python pickle. These are never loaded, as they can run code. "
+        "For CIFAR, use the binary version; save other data with np.savez."
+    )

@@ -1,0 +1,46 @@
+"""The sizes past which input is refused, and how a reader's failure becomes a message."""
+
+import contextlib
+from collections.abc import Iterator
+
+from energy_models.errors import InputError
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+MAX_PIXELS = 100_000_000
+MAX_IMAGE_BYTES = 512 * MIB
+MAX_TEXT_BYTES = 16 * MIB
+MAX_SPOOL_BYTES = 64 * GIB
+# Photos hardly compress and arrays a few times, so only a bomb passes both of these.
+MAX_EXPANSION = 200
+EXPANSION_CHECKED_FROM = GIB
+
+
+def check_expansion(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(EXPANSION_CHECKED_FROM, MAX_EXPANSION * packed):
+        raise InputError(
+            f"{name}: unpacks to over {MAX_EXPANSION} times its size and over "
+            f"{EXPANSION_CHECKED_FROM // MIB:,} MiB, past the limit. If you trust it, unpack it first."
+        )
+
+
+def check_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"{name}: too large, at {size:,} bytes; the limit is {limit // MIB:,} MiB.")
+
+
+@contextlib.contextmanager
+def reading(name: str, what: str) -> Iterator[None]:
+    """Names the file in any failure to parse it.
+
+    Pillow, tarfile, zipfile and NumPy raise over a dozen unrelated types on damaged bytes, from
+    SyntaxError to struct.error, so no list of them stays complete.
+    """
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise InputError(f"{name}: cannot read this {what}: {cause}") from error

@@ -1,0 +1,133 @@
+"""Data sets that TensorFlow Datasets has prepared as ArrayRecord, read without TensorFlow.
+
+The folder is found here, not by `tfds.builder`, which may consult Google Cloud for a name it lacks.
+"""
+
+import os
+import re
+import threading
+from typing import Any
+
+from etils import epath
+
+from energy_models.data import digests, limits, splits
+from energy_models.data.encoded import Record, Records, encoded_dataset
+from energy_models.data.pixels import Size
+from energy_models.data.source import Dataset
+from energy_models.errors import InputError
+
+INFO_FILE = "dataset_info.json"
+NAME = re.compile(r"(?P<dataset>\w+)(?:/(?P<config>\w[\w.-]*))?(?::(?P<version>\d+\.[\d*]+\.[\d*]+))?")
+VERSION = re.compile(r"\d+\.\d+\.\d+")
+
+
+def open_tfds_name(name: str, size: Size | None, channels: int | None) -> Dataset:
+    """Opens `NAME[/CONFIG][:VERSION]`, by default the newest version that is prepared."""
+    parts = NAME.fullmatch(name)
+    if parts is None:
+        raise InputError(f"tfds:{name}: expected tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:1.0.0.")
+    data_dir = epath.Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    with limits.reading(f"tfds:{name}", "data set"):
+        folder = data_dir / parts["dataset"] / (parts["config"] or "")
+        versions = _versions(folder, parts["version"])
+        if not versions and not parts["config"] and folder.is_dir():
+            configs = {child.name: _versions(child, parts["version"]) for child in folder.iterdir()}
+            configs = {config: found for config, found in configs.items() if found}
+            if len(configs) > 1:
+                choices = ", ".join(f"tfds:{parts['dataset']}/{config}" for config in sorted(configs))
+                raise InputError(f"tfds:{name}: has several prepared configurations. Choose from {choices}.")
+            versions = next(iter(configs.values()), [])
+    if not versions:
+        raise InputError(
+            f"tfds:{name}: is not prepared in {data_dir}. Set TFDS_DATA_DIR to where it is, or prepare it: "
+            + _how_to_prepare(name, data_dir)
+        )
+    return open_tfds_folder(versions[-1], size, channels)
+
+
+def open_tfds_folder(folder: epath.Path, size: Size | None, channels: int | None) -> Dataset:
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    with limits.reading(os.fspath(folder), "TFDS data set"):
+        builder = tfds.builder_from_directory(folder)
+        info = builder.info
+        if info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
+            stored_as = info.file_format.value if info.file_format else "tfrecord"
+            raise InputError(
+                f"{folder}: is prepared as {stored_as}, which cannot be read by index. Prepare it again in "
+                f"another folder, and set TFDS_DATA_DIR to that: {_how_to_prepare(info.name, 'FOLDER')}"
+            )
+        image = _feature(info, tfds.features.Image, "image")
+        if image is None:
+            raise InputError(
+                f'{folder}: needs a feature "image", or exactly one Image. It has {info.features}.'
+            )
+        label = _feature(info, tfds.features.ClassLabel, "label")
+        classes = tuple(info.features[label].names) if label else ()
+        # Asking for these two alone keeps other features, whose decoders may need TensorFlow, out of it.
+        decoders = tfds.decode.PartialDecoding(
+            dict.fromkeys(filter(None, (image, label)), True), decoders={image: tfds.decode.SkipDecoding()}
+        )
+        filled = [split for split in info.splits if info.splits[split].num_examples]
+        known = {splits.split_named(split) or "": split for split in sorted(filled, reverse=True)}
+        if len(filled) > 1:
+            known.pop("", None)
+        if not known:
+            raise InputError(f"{folder}: has no train split with examples. Its splits: {list(info.splits)}.")
+        records: dict[str, Records] = {
+            split: _Records(f"{folder} ({own})", builder.as_data_source(own, decoders=decoders), image, label)
+            for split, own in splits.in_order(known, os.fspath(folder)).items()
+        }
+    digest = digests.Digest()
+    digest.add(info.full_name, {split: len(source) for split, source in records.items()})
+    return encoded_dataset("tfds", records, classes, digest, size, channels)
+
+
+class _Records:
+    def __init__(self, name: str, source: Any, image: str, label: str | None) -> None:
+        self.name = name
+        self.source = source
+        self.image = image
+        self.label = label
+        self.lock = threading.Lock()  # ArrayRecord opens its shards lazily and promises no thread safety
+        if label and self._read(0)[label] < 0:  # TFDS marks a split whose labels are withheld with -1
+            self.label = None
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> Record:
+        features = self._read(index)
+        label = int(features[self.label]) if self.label else None
+        return Record(f"{self.name}, example {index}", bytes(features[self.image]), label)
+
+    def _read(self, index: int) -> dict[str, Any]:
+        with limits.reading(f"{self.name}, example {index}", "record"), self.lock:
+            return self.source[index]
+
+
+def _versions(folder: epath.Path, wanted: str | None) -> list[epath.Path]:
+    """The prepared versions in `folder`, oldest first."""
+    if not folder.is_dir():
+        return []
+    versions = [
+        child
+        for child in folder.iterdir()
+        if VERSION.fullmatch(child.name) and child.match(wanted or "*") and (child / INFO_FILE).exists()
+    ]
+    return sorted(versions, key=lambda child: [int(number) for number in child.name.split(".")])
+
+
+def _feature(info: Any, kind: type, usual_name: str) -> str | None:
+    """The feature of this kind with the usual name, or else the only one of this kind."""
+    names = [name for name, feature in info.features.items() if isinstance(feature, kind)]
+    return usual_name if usual_name in names else names[0] if len(names) == 1 else None
+
+
+def _how_to_prepare(name: str, data_dir: object) -> str:
+    return (
+        "pip install tensorflow importlib_resources && "
+        f"tfds build {name} --file_format=array_record --data_dir={data_dir}"
+    )
