@@ -54,4 +54,4 @@ def resized(pixels: Float[np.ndarray, "H W C"], size: Size) -> Float[np.ndarray,
     if pixels.shape[:2] == size:
         return pixels
     planes = [Image.fromarray(np.ascontiguousarray(plane)) for plane in np.moveaxis(pixels, -1, 0)]
-    return np.stack([ImageOps.fit(plane, size[::-1]) for plane in planes], axis=-1).clip(0, 1)
+    return np.dstack([np.asarray(ImageOps.fit(plane, size[::-1])) for plane in planes]).clip(0, 1)

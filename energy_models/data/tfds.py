@@ -6,6 +6,7 @@ The folder is found here, not by `tfds.builder`, which may consult Google Cloud 
 import os
 import re
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from etils import epath
@@ -66,29 +67,30 @@ def open_tfds_folder(folder: epath.Path, size: Size | None, channels: int | None
             )
         label = _feature(info, tfds.features.ClassLabel, "label")
         classes = tuple(info.features[label].names) if label else ()
-        # Asking for these two alone keeps other features, whose decoders may need TensorFlow, out of it.
-        decoders = tfds.decode.PartialDecoding(
-            dict.fromkeys(filter(None, (image, label)), True), decoders={image: tfds.decode.SkipDecoding()}
-        )
+        # Parsing without decoding leaves images to our decoder, and other features' decoders unused.
+        parse = tfds.core.example_parser.ExampleParserNp(info.features.get_serialized_info()).parse_example
         filled = [split for split in info.splits if info.splits[split].num_examples]
         known = {splits.split_named(split) or "": split for split in sorted(filled, reverse=True)}
         if len(filled) > 1:
             known.pop("", None)
         if not known:
             raise InputError(f"{folder}: has no train split with examples. Its splits: {list(info.splits)}.")
-        records: dict[str, Records] = {
-            split: _Records(f"{folder} ({own})", builder.as_data_source(own, decoders=decoders), image, label)
-            for split, own in splits.in_order(known, os.fspath(folder)).items()
-        }
+        records: dict[str, Records] = {}
+        for split, own in splits.in_order(known, os.fspath(folder)).items():
+            source = builder.as_data_source(own, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+            records[split] = _Records(f"{folder} ({own})", source, parse, image, label)
     digest = digests.Digest()
     digest.add(info.full_name, {split: len(source) for split, source in records.items()})
     return encoded_dataset("tfds", records, classes, digest, size, channels)
 
 
 class _Records:
-    def __init__(self, name: str, source: Any, image: str, label: str | None) -> None:
+    def __init__(
+        self, name: str, source: Any, parse: Callable[[bytes], Any], image: str, label: str | None
+    ) -> None:
         self.name = name
         self.source = source
+        self.parse = parse
         self.image = image
         self.label = label
         self.lock = threading.Lock()  # ArrayRecord opens its shards lazily and promises no thread safety
@@ -104,8 +106,10 @@ class _Records:
         return Record(f"{self.name}, example {index}", bytes(features[self.image]), label)
 
     def _read(self, index: int) -> dict[str, Any]:
-        with limits.reading(f"{self.name}, example {index}", "record"), self.lock:
-            return self.source[index]
+        with limits.reading(f"{self.name}, example {index}", "record"):
+            with self.lock:
+                record = self.source[index]
+            return self.parse(record)
 
 
 def _versions(folder: epath.Path, wanted: str | None) -> list[epath.Path]:

@@ -1,0 +1,152 @@
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from energy_models.data import digests, open_images, take
+from energy_models.errors import InputError
+
+PACKINGS = ["data", "data.zip", "data.tar", "data.tar.gz", "data.tar.xz", "data.tar.bz2"]
+
+
+def contents(data):
+    """For each split, every example's grey level and class name."""
+    return {
+        split: [
+            (round(e["image"][0, 0, 0] * 255), data.classes[e["label"]] if "label" in e else None)
+            for e in source
+        ]
+        for split, source in data.splits.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        ("a b", {"train": [(0, None), (1, None)]}),
+        ("wrap/only/a wrap/only/b", {"train": [(0, None), (1, None)]}),
+        ("cat/a cats/deep/b", {"train": [(0, "cat"), (1, "cats")]}),
+        ("bus/a train/b", {"train": [(0, "bus"), (1, "train")]}),
+        ("test/cat/a test/dog/b", {"train": [(0, "cat"), (1, "dog")]}),
+        ("Train/a val/b testing/c", {"train": [(0, None)], "validation": [(1, None)], "test": [(2, None)]}),
+        ("w/train/x/a w/train/y/b w/test/y/c", {"train": [(0, "x"), (1, "y")], "test": [(2, "y")]}),
+        ("train/x/a train/y/b test/images/c", {"train": [(0, "x"), (1, "y")], "test": [(2, None)]}),
+    ],
+)
+def test_layouts(pack, png, paths, expected):
+    files = {f"{path}.png": png(level) for level, path in enumerate(paths.split())}
+    assert contents(open_images(pack(files))) == expected
+
+
+def test_an_image_outside_the_class_folders_is_reported(pack, png, caplog):
+    data = open_images(pack({"x/a.png": png(0), "y/b.png": png(1), "stray.png": png(2)}))
+    assert (len(data.splits["train"]), data.classes) == (3, ())
+    assert "stray.png" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("paths", "cause"),
+    [
+        ("train/a test/b extra/c", r"extra/c\.png.*outside"),
+        ("val/a test/b", "no train split"),
+        ("", "no images"),
+    ],
+)
+def test_unclear_layouts_are_refused(pack, png, paths, cause):
+    with pytest.raises(InputError, match=cause):
+        open_images(pack({f"{path}.png": png(0) for path in paths.split()}))
+
+
+@pytest.mark.parametrize("name", PACKINGS)
+def test_packing_clutter_and_accents_change_nothing(pack, png, name):
+    clean = {"café/a b.PNG": png(1), "café/é": png(2), "thé vert/c.txt": png(3)}
+    messy = {f"set/{unicodedata.normalize('NFD', path)}": clean[path] for path in reversed(clean)} | {
+        "__MACOSX/set/._a.png": b"\0\5\26\7",
+        "set/thé vert/._c.png": b"\0\5\26\7",
+        "set/.DS_Store": b"\0\0\0\1Bud1",
+        "set/.ipynb_checkpoints/a.png": png(9),
+        "set/Thumbs.db": png(9),
+        "set/README": b"BMW made none of these pictures",
+    }
+    data = open_images(pack(messy, name))
+    assert contents(data) == {"train": [(1, "café"), (2, "café"), (3, "thé vert")]}
+    assert data.summary() == open_images(pack(clean, "clean")).summary()
+
+
+def test_the_digest_follows_pixels_labels_and_splits_but_not_the_size(pack, png):
+    variants = [
+        {"x/a.png": png(0), "y/b.png": png(1)},
+        {"x/a.png": png(0), "y/b.png": png(2)},
+        {"y/a.png": png(0), "x/b.png": png(1)},
+        {"train/a.png": png(0), "test/b.png": png(1)},
+    ]
+    folders = [pack(files, f"data{number}") for number, files in enumerate(variants)]
+    assert len({open_images(folder).digest for folder in folders}) == len(variants)
+    assert open_images(folders[0], size=3).digest == open_images(folders[0]).digest
+
+
+def test_default_size_and_channels(pack, png):
+    grey = pack({"a.png": png(0, 4, 6), "b.png": png(1, 4, 6)}, "grey")
+    mixed = pack({"a.png": png(51, 4, 6), "b.png": png((1, 2, 3), 9, 5)}, "mixed")
+    assert open_images(grey).shape == (4, 6, 1)
+    assert open_images(mixed, size=5, channels=1).splits["train"][1]["image"].shape == (5, 5, 1)
+    batch = take(open_images(mixed).splits["train"], [0, 1])["image"]
+    np.testing.assert_allclose(batch[0], np.full((64, 64, 3), 0.2), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["data", "data.zip", "data.tar"])
+@pytest.mark.parametrize("kept_bytes", [0, 4, 45])
+def test_a_broken_image_is_named_at_opening(pack, png, name, kept_bytes):
+    with pytest.raises(InputError, match=r"y/bad\.png"):
+        open_images(pack({"x/good.png": png(0), "y/bad.png": png(1)[:kept_bytes]}, name))
+
+
+def test_a_broken_image_outside_the_sample_is_named_when_read(pack, png, monkeypatch):
+    monkeypatch.setattr(digests, "SAMPLED_FILES", 2)
+    train = open_images(pack({"a.png": png(0), "b.png": b"<html>", "c.png": png(1)})).splits["train"]
+    with pytest.raises(InputError, match=r"b\.png"):
+        train[1]
+
+
+def test_links_in_a_folder_are_followed_once_and_dangling_ones_named(pack, png):
+    elsewhere, root = pack({"b.png": png(1)}, "elsewhere"), pack({"x/a.png": png(0)})
+    (root / "y").symlink_to(elsewhere)
+    (root / "x/loop").symlink_to(root)
+    assert contents(open_images(root)) == {"train": [(0, "x"), (1, "y")]}
+    (root / "x/gone.png").symlink_to(root / "nothing")
+    with pytest.raises(InputError, match=r"gone\.png"):
+        open_images(root)
+
+
+@pytest.mark.parametrize("name", ["data", "data.zip", "data.tar.gz"])
+def test_threads_read_the_right_examples(pack, png, name):
+    train = open_images(pack({f"{level:02}.png": png(level) for level in range(50)}, name)).splits["train"]
+    with ThreadPoolExecutor(8) as pool:
+        levels = pool.map(lambda index: round(train[index % 50]["image"].max() * 255), range(400))
+    assert list(levels) == list(range(50)) * 8
+
+
+@pytest.fixture
+def pets(png):
+    photos = ["Bengal_1", "Bengal_2", "great_pyrenees_1", "great_pyrenees_10"]
+    return {
+        **{f"pets/images/{name}.jpg": png(level) for level, name in enumerate(photos)},
+        **{f"pets/annotations/trimaps/{name}.png": png(99) for name in photos},
+        "pets/images/Bengal_1.mat": b"MATLAB",
+        "pets/annotations/trainval.txt": b"#Image CLASS-ID\nBengal_1 6 1 2\ngreat_pyrenees_10 16 2 10\n",
+        "pets/annotations/test.txt": "\ufeffgreat_pyrenees_1 16 2 10\r\n\r\n".encode(),
+    }
+
+
+def test_pets_have_their_listed_splits_and_no_trimaps(pack, pets):
+    assert contents(open_images(pack(pets))) == {
+        "train": [(0, "Bengal"), (1, "Bengal"), (3, "great_pyrenees")],
+        "test": [(2, "great_pyrenees")],
+    }
+
+
+def test_a_listed_pet_that_is_missing_is_named(pack, pets):
+    del pets["pets/images/Bengal_1.jpg"]
+    with pytest.raises(InputError, match=r"trainval\.txt.*Bengal_1"):
+        open_images(pack(pets))
