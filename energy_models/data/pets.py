@@ -53,6 +53,8 @@ def _listed(files: Files, index: int | None, photos: dict[str, int]) -> set[str]
     if index is None:
         return set()
     stems = {line.split()[0] for line in files.lines(index) if not line.startswith("#")}
+    if not stems:  # an emptied test list would move the test photos into training unnoticed
+        raise InputError(f"{files.describe(index)}: lists no photos.")
     if missing := stems - photos.keys():
         raise InputError(f"{files.describe(index)}: lists {min(missing)!r}, which is not in images/.")
     return stems

@@ -131,7 +131,8 @@ def _feature(info: Any, kind: type, usual_name: str) -> str | None:
 
 
 def _how_to_prepare(name: str, data_dir: object) -> str:
+    # Not `tfds build`, which needs further packages that TFDS does not declare.
     return (
-        "pip install tensorflow importlib_resources && "
-        f"tfds build {name} --file_format=array_record --data_dir={data_dir}"
+        'pip install tensorflow importlib_resources && python -c "import tensorflow_datasets as tfds; '
+        f"tfds.builder('{name}', data_dir='{data_dir}', file_format='array_record').download_and_prepare()\""
     )

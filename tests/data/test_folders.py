@@ -150,3 +150,8 @@ def test_a_listed_pet_that_is_missing_is_named(pack, pets):
     del pets["pets/images/Bengal_1.jpg"]
     with pytest.raises(InputError, match=r"trainval\.txt.*Bengal_1"):
         open_images(pack(pets))
+
+
+def test_an_empty_list_of_pets_is_refused(pack, pets):
+    with pytest.raises(InputError, match=r"test\.txt: lists no photos"):
+        open_images(pack(pets | {"pets/annotations/test.txt": b""}))

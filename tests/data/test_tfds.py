@@ -50,14 +50,14 @@ assert not attempts and not {{"tensorflow", "jax", "flax"}} & sys.modules.keys()
 
 @pytest.mark.parametrize("name", ["mnist", "tiny_images:2.0.0", "tiny_images/other"])
 def test_unprepared_data_says_what_to_run(tiny_tfds, name):
-    with pytest.raises(InputError, match=f"not prepared.*tfds build {name} --file_format=array_record"):
+    with pytest.raises(InputError, match=f"not prepared.*pip install.*'{name}'.*array_record"):
         open_images(f"tfds:{name}")
 
 
 def test_tfrecord_says_what_to_run(copy_to):
     info = copy_to("1.0.0") / "dataset_info.json"
     info.write_text(json.dumps(json.loads(info.read_text()) | {"fileFormat": "tfrecord"}))
-    with pytest.raises(InputError, match=r"prepared as tfrecord.*--file_format=array_record"):
+    with pytest.raises(InputError, match=r"prepared as tfrecord.*file_format='array_record'"):
         open_images("tfds:tiny_images")
 
 
