@@ -1,0 +1,88 @@
+"""Networks whose forward pass is energy minimisation.
+
+Names load on first use, so that `--help` is instant and the core's users never wait for Flax.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from energy_models._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from energy_models import data, energies, nn, plot, tasks, testing
+    from energy_models.core.activations import Lagrangian, LayerNorm
+    from energy_models.core.backtracking import Backtracking
+    from energy_models.core.checks import EnergyRose, Monotonicity, assert_monotone, check_monotone
+    from energy_models.core.descent import descend
+    from energy_models.core.groups import Groups
+    from energy_models.core.problem import Point, Problem
+    from energy_models.core.recording import Record
+    from energy_models.core.result import Descent, Status
+    from energy_models.core.rules import Step, StepRule
+    from energy_models.errors import InputError
+    from energy_models.runs.fitting import fit
+    from energy_models.runs.run import Run, load
+    from energy_models.training.optimizer import AdamW
+    from energy_models.training.task import Fold, Task
+
+__all__ = [
+    "AdamW",
+    "Backtracking",
+    "Descent",
+    "EnergyRose",
+    "Fold",
+    "Groups",
+    "InputError",
+    "Lagrangian",
+    "LayerNorm",
+    "Monotonicity",
+    "Point",
+    "Problem",
+    "Record",
+    "Run",
+    "Status",
+    "Step",
+    "StepRule",
+    "Task",
+    "assert_monotone",
+    "check_monotone",
+    "data",
+    "descend",
+    "energies",
+    "fit",
+    "load",
+    "nn",
+    "plot",
+    "tasks",
+    "testing",
+]
+
+_HOMES = {
+    "core.activations": ("Lagrangian", "LayerNorm"),
+    "core.backtracking": ("Backtracking",),
+    "core.checks": ("EnergyRose", "Monotonicity", "assert_monotone", "check_monotone"),
+    "core.descent": ("descend",),
+    "core.groups": ("Groups",),
+    "core.problem": ("Point", "Problem"),
+    "core.recording": ("Record",),
+    "core.result": ("Descent", "Status"),
+    "core.rules": ("Step", "StepRule"),
+    "errors": ("InputError",),
+    "runs.fitting": ("fit",),
+    "runs.run": ("Run", "load"),
+    "training.optimizer": ("AdamW",),
+    "training.task": ("Fold", "Task"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,5 +1,13 @@
-"""The error for a mistake in what a user gave us."""
+"""Errors that the command line shows as one message, without a traceback."""
 
 
 class InputError(ValueError):
-    """A file, folder or setting cannot be used. The command line prints the message and exits with 2."""
+    """A file, folder or setting cannot be used. The command line exits with 2."""
+
+
+class TrainingError(RuntimeError):
+    """Training cannot go on: the loss is not finite, or a write failed. The command line exits with 1."""
+
+
+class Interrupted(SystemExit):
+    """A signal stopped training, after a checkpoint was saved. The exit status is 128 plus its number."""

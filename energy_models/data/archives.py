@@ -72,16 +72,12 @@ class Tar(_Archive):
         super().__init__(archive)
         with (
             limits.reading(self.name, "tar archive"),
-            tarfile.open(
-                fileobj=archive.stream(), mode="r:", tarinfo=_CheckedHeader, encoding="utf-8"
-            ) as tar,
+            tarfile.open(fileobj=archive.stream(), mode="r:", tarinfo=_CheckedHeader, encoding="utf-8") as tar,
         ):
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep an object for each
                 if member.issparse():
-                    raise InputError(
-                        f"{self.name}/{member.name}: is stored sparse. Unpack the archive first."
-                    )
+                    raise InputError(f"{self.name}/{member.name}: is stored sparse. Unpack the archive first.")
                 if member.isfile():
                     self.add(member.name, member.offset_data, member.size)
 

@@ -147,15 +147,11 @@ def _channels_last(images: np.ndarray, name: str) -> np.ndarray:
     if first in CHANNEL_COUNTS and (last not in CHANNEL_COUNTS or first != middle == last):
         return np.moveaxis(images, 1, -1)
     if last not in CHANNEL_COUNTS:
-        raise InputError(
-            f"{name}: images of shape {images.shape[1:]} need 1, 3 or 4 channels, first or last."
-        )
+        raise InputError(f"{name}: images of shape {images.shape[1:]} need 1, 3 or 4 channels, first or last.")
     return images
 
 
-def _example_shape(
-    found: list[Split], content: Content, size: Size | None, channels: int | None
-) -> tuple[int, ...]:
+def _example_shape(found: list[Split], content: Content, size: Size | None, channels: int | None) -> tuple[int, ...]:
     if content == "tokens":
         if size or channels:
             raise InputError(f"{found[0].name}: holds tokens, so an image size or channels cannot be set.")

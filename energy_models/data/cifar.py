@@ -97,9 +97,7 @@ def _class_names(files: Files, variant: Variant) -> tuple[str, ...]:
         if files.base_name(index) == variant.names_file:
             names, expected = files.lines(index), variant.label_counts[-1]
             if len(names) != expected:
-                raise InputError(
-                    f"{files.describe(index)}: has {len(names)} lines, not {expected} class names."
-                )
+                raise InputError(f"{files.describe(index)}: has {len(names)} lines, not {expected} class names.")
             return tuple(names)
     return _numbered(variant)
 

@@ -116,8 +116,7 @@ def _open(content: bytes, name: str) -> "Image":
     image = opener(io.BytesIO(content), "")
     if image.width * image.height > limits.MAX_PIXELS:
         raise InputError(
-            f"{name}: too large, at {image.width} × {image.height}; "
-            f"the limit is {limits.MAX_PIXELS:,} pixels."
+            f"{name}: too large, at {image.width} × {image.height}; the limit is {limits.MAX_PIXELS:,} pixels."
         )
     return image
 

@@ -55,17 +55,13 @@ def encoded_dataset(
     """Reads a sample of each split, to finish `digest` and to choose the size and channels not given."""
     digest.add(classes)
     sample = (
-        records[index]
-        for records in splits.values()
-        for index in digests.spread(len(records), digests.SAMPLED_FILES)
+        records[index] for records in splits.values() for index in digests.spread(len(records), digests.SAMPLED_FILES)
     )
     headers = _survey(sample, digest.add)
     sizes = {header.size for header in headers}
     size = size or (sizes.pop() if len(sizes) == 1 else pixels.DEFAULT_SIZE)
     channels = channels or (1 if all(header.is_grey for header in headers) else 3)
-    sources: dict[str, Source] = {
-        split: EncodedImages(records, size, channels) for split, records in splits.items()
-    }
+    sources: dict[str, Source] = {split: EncodedImages(records, size, channels) for split, records in splits.items()}
     return Dataset(kind, sources, classes, (*size, channels), digest.text())
 
 

@@ -68,18 +68,14 @@ def open_folders(files: Files, images: list[int], size: Size | None, channels: i
     if len(grouped) > 1:
         depth += 1
     folders = {split: _folders_at(files, indices, depth) for split, indices in grouped.items()}
-    classes = {
-        name for names in folders.values() if "" not in names and len(set(names)) > 1 for name in names
-    }
+    classes = {name for names in folders.values() if "" not in names and len(set(names)) > 1 for name in names}
 
     listings = {}
     for split, indices in grouped.items():
         names = folders[split]
         if "" in names and any(names):
             stray = files.describe(indices[names.index("")])
-            logger.warning(
-                "%s is in no class folder, so the %s images are read without labels.", stray, split
-            )
+            logger.warning("%s is in no class folder, so the %s images are read without labels.", stray, split)
         listings[split] = Listing(indices, names if classes.issuperset(names) else None)
     return listed_dataset("image-folder", files, listings, size, channels)
 

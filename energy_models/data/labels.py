@@ -42,9 +42,7 @@ def encode_labels(
     for split, labels in flat.items():
         present, positions = np.unique(labels, return_inverse=True)
         if unknown := [value for value in present.tolist() if value not in number_of]:
-            raise InputError(
-                f"{stored[split][0]}: label {unknown[0]!r} is none of the {len(classes)} classes."
-            )
+            raise InputError(f"{stored[split][0]}: label {unknown[0]!r} is none of the {len(classes)} classes.")
         encoded[split] = np.array([number_of[value] for value in present.tolist()], np.int32)[positions]
     return encoded, names or tuple(map(str, classes))
 

@@ -30,9 +30,7 @@ CONTENTS: dict[str, Content | None] = {"image": "image", "tokens": "tokens", "ex
 def read_npy(blob: Blob) -> Rows:
     with limits.reading(blob.name, ".npy file"), blob.stream() as stream:
         is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-        header = (
-            np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        )
+        header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
         shape, fortran_order, dtype = header(stream)
         if dtype.hasobject:
             raise InputError(
@@ -48,9 +46,7 @@ def read_npy(blob: Blob) -> Rows:
 
 def open_npy(blob: Blob, size: Size | None, channels: int | None) -> Dataset:
     content = CONTENTS.get(_parse_key(blob.name.rpartition("/")[2].partition(".")[0])[1] or "")
-    return array_dataset(
-        "arrays", {"train": Split(blob.name, read_npy(blob), None, content)}, (), size, channels
-    )
+    return array_dataset("arrays", {"train": Split(blob.name, read_npy(blob), None, content)}, (), size, channels)
 
 
 def open_arrays(files: Files, size: Size | None, channels: int | None) -> Dataset | None:
@@ -62,9 +58,7 @@ def open_arrays(files: Files, size: Size | None, channels: int | None) -> Datase
     for index, key in keys.items():
         split, role = _parse_key(key)
         if role and named.setdefault((split, role), index) != index:
-            raise InputError(
-                f"{files.name}: {keys[named[split, role]]!r} and {key!r} are both {split} {role}."
-            )
+            raise InputError(f"{files.name}: {keys[named[split, role]]!r} and {key!r} are both {split} {role}.")
     if not any(role in CONTENTS for _, role in named):
         named["train", "examples"] = _only_stack(files, keys)
 

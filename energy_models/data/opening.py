@@ -23,15 +23,15 @@ KNOWN_KINDS = "a folder, zip or tar of images, CIFAR binary, IDX, .npz, .npy or 
 
 
 def open_images(
-    source: str | os.PathLike[str], *, size: int | None = None, channels: int | None = None
+    source: str | os.PathLike[str], *, size: int | Size | None = None, channels: int | None = None
 ) -> Dataset:
     """Opens images or tokens for reading by index, without loading them all.
 
     Args:
         source: `tfds:NAME`, or a local or `gs://` path to a folder or archive of images, CIFAR binary, IDX,
             .npz or .npy. The kind is recognised from the content.
-        size: Resizes the shorter side to this and crops the centre square. By default images of one size
-            keep it, and those of mixed sizes become 64 × 64.
+        size: Resizes the shorter side to this and crops the centre square; or (height, width). By default
+            images of one size keep it, and those of mixed sizes become 64 × 64.
         channels: 1 or 3. By default 1 if the images are all grey.
 
     Raises:
@@ -59,9 +59,14 @@ def open_images(
     return _open_file(decompressed(open_blob(path)), sides, channels)
 
 
-def fashion_mnist() -> Dataset:
+def open_any(source: str | os.PathLike[str]) -> Dataset:
+    """Opens a source of whatever kind."""
+    return open_images(source)
+
+
+def fashion_mnist(*, size: int | Size | None = None, channels: int | None = None) -> Dataset:
     """The sample of Fashion-MNIST that ships with the library: 6,000 training and 1,000 test images."""
-    sample = open_images(epath.Path(__file__).parent / "samples" / "fashion_mnist.npz")
+    sample = open_images(epath.Path(__file__).parent / "samples" / "fashion_mnist.npz", size=size, channels=channels)
     return dataclasses.replace(sample, classes=FASHION_MNIST_CLASSES)
 
 

@@ -35,9 +35,7 @@ def in_unit_range(values: np.ndarray) -> bool:
     return values.size == 0 or bool(values.min() >= -ROUNDING and values.max() <= 1 + ROUNDING)
 
 
-def with_channels(
-    pixels: Float[np.ndarray, "*batch H W C"], channels: int
-) -> Float[np.ndarray, "*batch H W K"]:
+def with_channels(pixels: Float[np.ndarray, "*batch H W C"], channels: int) -> Float[np.ndarray, "*batch H W K"]:
     """Grey or colour, from grey, colour or colour with alpha, which is laid over white."""
     if pixels.shape[-1] == 4:
         colour, alpha = pixels[..., :3], pixels[..., 3:]

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Int
 
+from energy_models.errors import InputError
+
 Example = dict[str, np.ndarray]
 
 
@@ -22,7 +24,7 @@ class Source(Protocol):
 
 
 def take(source: Any, indices: Int[np.ndarray, " B"]) -> Any:
-    """The examples at `indices`, stacked: a dict of arrays, or one array if examples are bare arrays."""
+    """The examples at `indices`, stacked: a dict, a tuple or a bare array, as the examples are."""
     indices = np.asarray(indices, np.int64)
     if hasattr(source, "__array__"):  # an array's own `take` would flatten it
         return np.asarray(source[indices])
@@ -30,9 +32,18 @@ def take(source: Any, indices: Int[np.ndarray, " B"]) -> Any:
         return source.take(indices)
     # An empty batch still has the shapes of an example.
     examples = [source[index] for index in indices.tolist() or [0]]
-    if isinstance(examples[0], dict):
-        return {key: np.stack([example[key] for example in examples])[: len(indices)] for key in examples[0]}
-    return np.stack(examples)[: len(indices)]
+    return _stack(examples, len(indices))
+
+
+def _stack(examples: list[Any], count: int) -> Any:
+    first = examples[0]
+    if isinstance(first, dict):
+        return {key: _stack([example[key] for example in examples], count) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_stack(list(column), count) for column in zip(*examples, strict=True))
+    if len(shapes := {np.shape(example) for example in examples}) > 1:
+        raise InputError(f"the examples of a source must have one shape, got {sorted(shapes)}")
+    return np.stack(examples)[:count]
 
 
 class Subset:

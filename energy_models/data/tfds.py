@@ -62,9 +62,7 @@ def open_tfds_folder(folder: epath.Path, size: Size | None, channels: int | None
             )
         image = _feature(info, tfds.features.Image, "image")
         if image is None:
-            raise InputError(
-                f'{folder}: needs a feature "image", or exactly one Image. It has {info.features}.'
-            )
+            raise InputError(f'{folder}: needs a feature "image", or exactly one Image. It has {info.features}.')
         label = _feature(info, tfds.features.ClassLabel, "label")
         classes = tuple(info.features[label].names) if label else ()
         # Parsing without decoding leaves images to our decoder, and other features' decoders unused.
@@ -85,9 +83,7 @@ def open_tfds_folder(folder: epath.Path, size: Size | None, channels: int | None
 
 
 class _Records:
-    def __init__(
-        self, name: str, source: Any, parse: Callable[[bytes], Any], image: str, label: str | None
-    ) -> None:
+    def __init__(self, name: str, source: Any, parse: Callable[[bytes], Any], image: str, label: str | None) -> None:
         self.name = name
         self.source = source
         self.parse = parse

@@ -13,10 +13,7 @@ PACKINGS = ["data", "data.zip", "data.tar", "data.tar.gz", "data.tar.xz", "data.
 def contents(data):
     """For each split, every example's grey level and class name."""
     return {
-        split: [
-            (round(e["image"][0, 0, 0] * 255), data.classes[e["label"]] if "label" in e else None)
-            for e in source
-        ]
+        split: [(round(e["image"][0, 0, 0] * 255), data.classes[e["label"]] if "label" in e else None) for e in source]
         for split, source in data.splits.items()
     }
 

@@ -13,9 +13,7 @@ from energy_models.errors import InputError
 @pytest.fixture
 def copy_to(tiny_tfds_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    return lambda place: shutil.copytree(
-        tiny_tfds_dir / "tiny_images/1.0.0", tmp_path / "tiny_images" / place
-    )
+    return lambda place: shutil.copytree(tiny_tfds_dir / "tiny_images/1.0.0", tmp_path / "tiny_images" / place)
 
 
 def test_prepared_data(tiny_tfds, tiny_tfds_dir):

@@ -1,0 +1,144 @@
+"""The command line: arguments and messages. What is slow to import waits until a command needs it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from energy_models._version import __version__
+from energy_models.errors import InputError, TrainingError
+from energy_models.tasks import BUILT_IN
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Exits with 2 for a mistake in the input, and with 1 if training fails."""
+    parser = _parser()
+    options, rest = parser.parse_known_args(argv)
+    if rest and options.command is not _train:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.settings = rest
+    if os.getcwd() not in sys.path:  # for a user's own task, as `python -m` would find it
+        sys.path.append(os.getcwd())
+    try:
+        options.command(options)
+    except (InputError, TrainingError) as error:
+        print(f"energy-models: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="energy-models", description="Train and inspect networks that descend an energy."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, summary: str, **extra: Any) -> argparse.ArgumentParser:
+        style = argparse.RawDescriptionHelpFormatter
+        sub = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False, formatter_class=style, **extra
+        )
+        sub.set_defaults(command=run, parser=sub)
+        return sub
+
+    tasks = {name: entry.summary for name, entry in BUILT_IN.items()} | {"module:name": "your own em.Task"}
+    listing = "".join(f"  {name:14} {summary}\n" for name, summary in tasks.items())
+    epilog = f"tasks:\n{listing}\nEach setting is a flag too, such as --steps or --model.dim: see `train TASK --help`."
+    train = command("train", _train, "train a task, or resume its run", add_help=False, epilog=epilog)
+    train.add_argument("task", nargs="?", metavar="TASK")
+    train.add_argument("-h", "--help", action="store_true", help="show this help, and a task's settings")
+    train.add_argument("--config", metavar="RECIPE.toml", help="settings, which flags override")
+    train.add_argument("--out", metavar="RUN", help="the run folder (default: runs/TASK)")
+    train.add_argument("--distributed", action="store_true", help="join the other hosts of a slice or cluster")
+
+    evaluate = command("eval", _evaluate, "score a run on test data")
+    evaluate.add_argument("run", metavar="RUN")
+    evaluate.add_argument("--data", metavar="SOURCE", help="other data than the run's own")
+
+    complete = command("complete", _complete, "fill in hidden parts of pictures")
+    complete.add_argument("run", metavar="RUN", help="an et-images run, or the authors' checkpoint file")
+    complete.add_argument("images", nargs="+", metavar="IMAGE")
+    complete.add_argument("--out", required=True, metavar="DIR")
+    complete.add_argument("--seed", type=int, default=0, help="for the random mask")
+    hiding = complete.add_mutually_exclusive_group()
+    hiding.add_argument("--hidden", type=float, default=0.5, metavar="SHARE", help="hide random patches (default: 0.5)")
+    hiding.add_argument("--box", type=_box, metavar="LEFT,TOP,RIGHT,BOTTOM", help="hide a box, in the picture's pixels")
+    hiding.add_argument("--mask", metavar="FILE", help="hide where this picture is white")
+
+    command("inspect", _inspect, "describe a data source as JSON").add_argument("source", metavar="SOURCE")
+
+    report = command("report", _report, "compare runs")
+    report.add_argument("runs", nargs="+", metavar="RUN")
+    report.add_argument("--out", metavar="PAGE.html", help="also write a page with the training curves")
+    return parser
+
+
+def _box(text: str) -> tuple[int, ...]:
+    numbers = [part.strip() for part in text.split(",")]
+    if len(numbers) != 4 or not all(map(str.isdecimal, numbers)):
+        raise argparse.ArgumentTypeError(f"expected four whole numbers such as 10,20,50,60, got {text!r}")
+    return tuple(map(int, numbers))
+
+
+def _train(options: argparse.Namespace) -> None:
+    if options.help:
+        options.parser.print_help()
+        if options.task is None:
+            return
+    elif options.task is None:
+        raise InputError(f"train needs a task: {', '.join(BUILT_IN)}, or module:name for your own")
+    from energy_models.training.devices import is_first_host, start_jax
+
+    start_jax(distributed=options.distributed)
+    from energy_models.runs.fitting import fit
+    from energy_models.runs.reporting import summary
+    from energy_models.tasks.lookup import configure
+    from energy_models.training.folder import to_json
+
+    task = configure(options.task, options.config, ["--help"] if options.help else options.settings)
+    run = fit(task, out=options.out or os.path.join("runs", options.task.rpartition(":")[2]))
+    if is_first_host():
+        print(f"\n{summary(run.results or {})}\nReport: {run.path / 'report.html'}\n", file=sys.stderr)
+        print(to_json(run.results))
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    from energy_models.runs.run import load
+    from energy_models.training.devices import start_jax
+    from energy_models.training.folder import to_json
+
+    start_jax()
+    print(to_json(load(options.run).evaluate(options.data)))
+
+
+def _complete(options: argparse.Namespace) -> None:
+    from energy_models.runs.run import load_completer
+    from energy_models.tasks.et_images.completing import Hiding, complete_pictures
+    from energy_models.training.devices import start_jax
+    from energy_models.training.folder import to_json
+
+    start_jax()
+    hiding = Hiding(options.hidden, options.seed, options.box, options.mask)
+    for result in complete_pictures(load_completer(options.run), options.images, hiding, options.out):
+        print(to_json(result))
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    import json
+
+    from energy_models.data.opening import open_any
+
+    print(json.dumps(open_any(options.source).summary()))
+
+
+def _report(options: argparse.Namespace) -> None:
+    from energy_models.runs.reporting import Comparison
+
+    comparison = Comparison(options.runs)
+    if options.out is not None:
+        comparison.write(options.out)
+    print("\n\n".join(table.markdown() for table in comparison.tables))

@@ -1,0 +1,131 @@
+"""Activations g = ∇L(x) of convex Lagrangians L."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from energy_models.core.validation import require_positive_number
+
+
+@dataclass(frozen=True)
+class Lagrangian:
+    """The activation g = ∇L(x) of a convex function, by automatic differentiation.
+
+    `fn` maps a state (an array or a pytree) to L. An array that it returns is summed, so
+    `Lagrangian(lambda x: jnp.logaddexp(x, -x))` is tanh. Convexity is the caller's promise;
+    `energy_models.testing.assert_convex_gradient` tests it.
+    """
+
+    fn: Callable[[Any], Float[Array, "..."]]
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return jax.grad(lambda x: jnp.sum(self.fn(x)))(x)
+
+    def lagrangian(self, x: PyTree) -> Float[Array, "..."]:
+        """The parts of L(x), as `fn` returns them."""
+        return self.fn(x)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm:
+    """Layer norm over the last axis, of size D, with one gain for all features.
+
+        g = γ (x − mean x) / s + δ,    s = √(var x + ε),    L = D γ s + δ·x
+
+    L is convex only for a single positive γ, so any other known value is refused. `delta` is a
+    number or has shape (D,). Each array of a pytree is normalised by itself.
+    """
+
+    gamma: Float[ArrayLike, ""] = 1.0
+    delta: Float[ArrayLike, "*D"] = 0.0
+    eps: Float[ArrayLike, ""] = 1e-5
+
+    def __post_init__(self) -> None:
+        require_positive_number("LayerNorm's gamma", self.gamma)
+        require_positive_number("LayerNorm's eps", self.eps, or_zero=True)
+
+    def __call__(self, x: PyTree) -> PyTree:
+        def normalise(tokens: Array) -> Array:
+            centred, spread = self._moments(tokens)
+            return (self.gamma * centred / spread + self.delta).astype(jnp.result_type(tokens, 1.0))
+
+        return jax.tree.map(normalise, x)
+
+    def lagrangian(self, x: PyTree) -> PyTree:
+        """L of each token: shape (...,) for `x` of shape (..., D)."""
+
+        def per_token(tokens: Array) -> Array:
+            _, spread = self._moments(tokens)
+            return jnp.sum(self.gamma * spread + self.delta * tokens, axis=-1)
+
+        return jax.tree.map(per_token, x)
+
+    def _moments(self, tokens: Float[Array, "... D"]) -> tuple[Float[Array, "... D"], Float[Array, "... 1"]]:
+        if np.ndim(tokens) == 0 or np.shape(self.delta) not in ((), np.shape(tokens)[-1:]):
+            raise ValueError(
+                "LayerNorm needs x of shape (..., D) and delta of shape () or (D,), "
+                f"got x {np.shape(tokens)} and delta {np.shape(self.delta)}"
+            )
+        tokens = widen(tokens)
+        centred = tokens - jnp.mean(tokens, axis=-1, keepdims=True)
+        return centred, jnp.sqrt(jnp.mean(centred**2, axis=-1, keepdims=True) + self.eps)
+
+
+# LayerNorm can be an argument of a jitted or vmapped function. JAX rebuilds pytrees from
+# placeholders, so rebuilding skips the checks.
+def _rebuild_layer_norm(_: None, values: Any) -> LayerNorm:
+    norm = object.__new__(LayerNorm)
+    vars(norm).update(zip(("gamma", "delta", "eps"), values, strict=True))
+    return norm
+
+
+jax.tree_util.register_pytree_node(LayerNorm, lambda n: ((n.gamma, n.delta, n.eps), None), _rebuild_layer_norm)
+jax.tree_util.register_static(Lagrangian)
+
+
+class Identity:
+    """g = x, from L = ½‖x‖²: plain gradient descent."""
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return x
+
+    def lagrangian(self, x: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: widen(leaf) ** 2 / 2, x)
+
+
+class Layered:
+    """One activation for each part of a state, given as a pytree prefix in which None is the identity."""
+
+    def __init__(self, activations: PyTree) -> None:
+        parts, self._structure = jax.tree.flatten(activations, is_leaf=lambda a: a is None or callable(a))
+        self.parts = [Identity() if part is None else part for part in parts]
+        if not all(map(callable, self.parts)):
+            raise TypeError(
+                f"activation must be em.LayerNorm(...), em.Lagrangian(fn), or a pytree of them, got {activations!r}"
+            )
+        self.has_lagrangian = all(hasattr(part, "lagrangian") for part in self.parts)
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return self._structure.unflatten([part(layer) for part, layer in self._pairs(x)])
+
+    def lagrangian(self, x: PyTree) -> PyTree:
+        return [part.lagrangian(layer) for part, layer in self._pairs(x)]
+
+    def _pairs(self, x: PyTree) -> list[tuple[Any, PyTree]]:
+        try:
+            return list(zip(self.parts, self._structure.flatten_up_to(x), strict=True))
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"activation must be a prefix of the state {jax.tree.structure(x)}, got {self._structure}"
+            ) from None
+
+
+def widen(value: ArrayLike) -> Array:
+    """The value in float32, or in its own type if that is wider."""
+    value = jnp.asarray(value)
+    return value.astype(jnp.promote_types(value.dtype, jnp.float32))

@@ -1,0 +1,108 @@
+"""Compile a closure once for each distinct program, however often the closure is rebuilt.
+
+`jax.jit` caches on a function's identity. In a notebook that recompiles for each fresh lambda and,
+worse, keeps stale weights after a global is rebound. Here every call is traced, the arrays that it
+closes over become arguments, and the compiled code is looked up by what was traced.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend import core
+
+Result = TypeVar("Result")
+
+_CUSTOM_RULES = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+    "custom_vmap_call": ("rule",),
+}
+
+
+def call_compiled(fn: Callable[[], Result]) -> Result:
+    """Return `fn()`, compiled. Works under `jit`, `vmap` and `grad` too."""
+    traced, shapes = jax.make_jaxpr(lambda: fn(), return_shape=True)()
+    differentiable = any(isinstance(const, jax.core.Tracer) for const in traced.consts)
+    program = _Program(_fingerprint(traced.jaxpr, differentiable), traced.jaxpr)
+    return jax.tree.unflatten(jax.tree.structure(shapes), _compile(program)(traced.consts))
+
+
+def trace(fn: Callable[..., Result], *args: Any) -> tuple[Callable[..., Result], Result]:
+    """A function that replays one trace of `fn`, and its result's shapes.
+
+    Unlike `jax.jit`, it leaves the arrays that `fn` closes over for `call_compiled` to find.
+    """
+    traced, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
+
+    def replay(*args: Any) -> Result:
+        flat = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), flat)
+
+    return replay, shapes
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Every equation of a traced program, those inside loops and calls included."""
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
+@dataclass(frozen=True)
+class _Program:
+    fingerprint: Hashable
+    jaxpr: core.Jaxpr = field(compare=False)
+
+
+@functools.lru_cache(maxsize=128)
+def _compile(program: _Program) -> Callable[[list[Any]], list[Any]]:
+    def descent(consts: list[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(program.jaxpr, consts)
+
+    return jax.jit(descent)
+
+
+def _fingerprint(jaxpr: core.Jaxpr, differentiable: bool) -> Hashable:
+    """A value that is equal for two programs only if they compute the same thing."""
+    numbers: dict[core.Var, int] = {}
+
+    def variable(var: Any) -> Hashable:
+        if isinstance(var, core.Literal):
+            return var.aval, _constant(var.val)
+        return var.aval, numbers.setdefault(var, len(numbers))
+
+    def parameter(value: Any) -> Hashable:
+        if isinstance(value, core.ClosedJaxpr):
+            return _fingerprint(value.jaxpr, differentiable), tuple(map(_constant, value.consts))
+        if isinstance(value, core.Jaxpr):
+            return _fingerprint(value, differentiable)
+        if isinstance(value, tuple | list):
+            return tuple(map(parameter, value))
+        try:
+            hash(value)
+        except TypeError:
+            return id(value)  # the cached program keeps it alive
+        return value
+
+    def equation(eqn: core.JaxprEqn) -> Hashable:
+        # Custom rules are wrapped anew by each trace, and the descent's own use of them is already
+        # in the program. But an outer `grad` calls them again, and would see the arrays that they
+        # closed over when first traced: such a program is not shared.
+        stale_rule = differentiable and eqn.params.get("num_consts")
+        ignored = () if stale_rule else _CUSTOM_RULES.get(eqn.primitive.name, ())
+        params = tuple((name, parameter(value)) for name, value in eqn.params.items() if name not in ignored)
+        return eqn.primitive, params, tuple(map(variable, [*eqn.invars, *eqn.outvars]))
+
+    inputs = tuple(map(variable, [*jaxpr.constvars, *jaxpr.invars]))
+    return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(variable, jaxpr.outvars))
+
+
+def _constant(value: Any) -> Hashable:
+    if isinstance(value, jax.Array):
+        return id(value)  # immutable, and the cached program keeps it alive
+    return hashlib.blake2b(np.asarray(value).tobytes(), digest_size=16).digest()

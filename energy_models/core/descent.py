@@ -1,0 +1,119 @@
+"""`descend`: the entry point to the loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+
+from energy_models.core.compilation import call_compiled
+from energy_models.core.groups import Groups
+from energy_models.core.loop import Loop
+from energy_models.core.problem import Energy, Problem
+from energy_models.core.recording import Record
+from energy_models.core.result import Descent
+from energy_models.core.rules import FixedStep, StepRule
+from energy_models.core.validation import is_numeric, require_count, require_positive_number
+
+
+def descend(
+    energy: Energy,
+    x0: PyTree,
+    *,
+    steps: int,
+    step: Float[ArrayLike, ""] | StepRule = 0.1,
+    args: tuple[Any, ...] = (),
+    activation: PyTree = None,
+    decay: bool = False,
+    tol: Float[ArrayLike, ""] | None = None,
+    clamp: PyTree = None,
+    key: PRNGKeyArray | None = None,
+    groups: Groups | None = None,
+    record: Record | None = None,
+    edit: Callable[[PyTree, Int[Array, ""]], PyTree] | None = None,
+    recompute: bool = True,
+) -> Descent:
+    """Lower an energy of g = activation(x), starting from `x0`:
+
+        x ← x − step · ∂E/∂g
+
+    This takes one example; `jax.vmap` batches it. It is compiled, once for each distinct program,
+    and works under `jit` and `grad`.
+
+    Args:
+        energy: Called as `energy(g, *args)`. Returns a scalar, or a dict of named scalars to sum.
+        x0: The first state: any pytree of floating-point arrays.
+        steps: The number of steps, or the most to take if the descent can stop.
+        step: A step size, or a `StepRule` such as `Backtracking`.
+        args: Further arguments of the energy. A closure works as well.
+        activation: A `LayerNorm`, a `Lagrangian`, or a pytree prefix of the state that holds one
+            for each part. None is the identity.
+        decay: Also subtract step · x, and add the term "legendre" = ⟨x, g⟩ − L(x) to the energy.
+        tol: Stop once no entry of the residual exceeds this. The residual is ∂E/∂g with `decay` or
+            the identity. Otherwise it is dg/dt, times ‖x‖/‖g‖ for each token where that exceeds 1.
+        clamp: Booleans, as a pytree prefix that broadcasts to the state. True fixes x.
+        key: For a random step rule, which gets a fresh key at each step.
+        groups: Treat the rows of the state as several independent examples.
+        record: A function of the state to keep along the way, in `Descent.records`.
+        edit: After step t = 1, 2, ..., replace x by `edit(x, t)`. This voids the promise of descent.
+        recompute: In the backward pass, recompute each step and store only the states.
+
+    Returns:
+        A `Descent`: the last state, the energy curves, and why it ended.
+    """
+    if not callable(energy):
+        raise TypeError(f"energy must be a function of the activation, got {type(energy).__name__}")
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple, such as (weights,), got {type(args).__name__}")
+    if not isinstance(record, Record | None):
+        raise TypeError(f"record must be an em.Record, such as em.Record(fn), got {type(record).__name__}")
+    require_count("steps", steps)
+    if tol is not None:
+        require_positive_number("tol", tol, or_zero=True)
+    x0, rule = as_state(x0), _as_rule(step)
+    args, tol = tuple(map(as_argument, args)), as_argument(tol)
+
+    def run() -> Descent:
+        problem = Problem(energy, x0, args=args, activation=activation, decay=decay, clamp=clamp, groups=groups)
+        return Loop(problem, rule, int(steps), tol, key, record, edit, recompute).run(x0)
+
+    return call_compiled(run)
+
+
+def as_argument(value: Any) -> Any:
+    """A float as an array, so that another value does not make another program."""
+    if isinstance(value, float | np.floating):
+        with jax.ensure_compile_time_eval():  # still a known value, for the energy's own checks
+            return jnp.asarray(float(value))
+    return value
+
+
+def as_state(x0: PyTree) -> PyTree:
+    """The state as arrays, which must be floating-point."""
+
+    def as_array(path: Any, leaf: Any) -> Array:
+        kind = jnp.result_type(leaf) if is_numeric(leaf) else None
+        if kind is None or not jnp.issubdtype(kind, jnp.floating):
+            raise TypeError(
+                f"x0{jax.tree_util.keystr(path)} must be a floating-point array, got "
+                f"{type(leaf).__name__ if kind is None else kind}; convert it with jnp.asarray(x, float)"
+            )
+        return jnp.asarray(leaf).astype(kind)  # no longer weakly typed, so that a step keeps its type
+
+    if not jax.tree.leaves(x0):
+        raise ValueError(f"x0 must hold at least one array, got {x0!r}")
+    return jax.tree.map_with_path(as_array, x0)
+
+
+def _as_rule(step: Any) -> StepRule:
+    if isinstance(step, StepRule) and not isinstance(step, type):
+        return step
+    if not is_numeric(step):
+        raise TypeError(
+            "step must be a number, or a step rule with init, step and promises_descent, "
+            f"such as em.Backtracking(1.0), got {step!r}"
+        )
+    require_positive_number("step", step, or_zero=True)
+    return FixedStep(as_argument(float(step) if isinstance(step, int) else step))

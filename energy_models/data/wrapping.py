@@ -1,0 +1,80 @@
+"""Data that is already in Python, as a `Dataset`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from energy_models.data.digests import SAMPLED_FILES, Digest, spread
+from energy_models.data.source import Dataset, take
+from energy_models.errors import InputError
+
+_SPLITS = {"train", "validation", "test"}
+
+
+class Columns:
+    """A dict of arrays with one row per example."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self.arrays = {name: np.asarray(values) for name, values in arrays.items()}
+        lengths = {name: values.shape[:1] for name, values in self.arrays.items()}
+        if len(set(lengths.values())) != 1 or () in lengths.values():
+            raise InputError(f"the arrays of a source must have the same number of rows, got {lengths}")
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, index: Any) -> dict[str, np.ndarray]:
+        return {name: values[index] for name, values in self.arrays.items()}
+
+    def take(self, indices: Int[np.ndarray, " B"]) -> dict[str, np.ndarray]:
+        return self[indices]
+
+
+def as_dataset(data: Any) -> Dataset:
+    """A `Dataset` from an indexable source, a dict of arrays, or a dict of those by split.
+
+    Its digest covers each split's length and up to 512 of its examples.
+    """
+    if isinstance(data, Dataset):
+        return data
+    by_split = data if isinstance(data, Mapping) and _SPLITS & data.keys() else {"train": data}
+    if "train" not in by_split or by_split.keys() - _SPLITS:
+        raise InputError(f"splits must be 'train' and, if any, 'validation' and 'test', got {list(by_split)}")
+    splits = {name: _as_source(name, source) for name, source in sorted(by_split.items())}
+    digest = Digest()
+    for name, source in splits.items():
+        digest.add(name, len(source))
+        for index in spread(len(source), SAMPLED_FILES):
+            digest.add(
+                *(
+                    part
+                    for values in _arrays(take(source, np.array([index])))
+                    for part in (values.shape, values.tobytes())
+                )
+            )
+    return Dataset("python", splits, (), _arrays(take(splits["train"], np.arange(1)))[0].shape[1:], digest.text())
+
+
+def _as_source(name: str, source: Any) -> Any:
+    if isinstance(source, Mapping):
+        source = Columns(source)
+    if isinstance(source, tuple):
+        raise InputError(
+            "a tuple could be examples or columns: pass a list of examples, or a dict such as {'x': x, 'y': y}"
+        )
+    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+        raise InputError(f"a source needs len() and indexing, so that a run can resume; got {type(source).__name__}")
+    if not len(source):
+        raise InputError(f"the {name} split has no examples")
+    return source
+
+
+def _arrays(batch: Any) -> list[np.ndarray]:
+    if isinstance(batch, dict | tuple):
+        parts = [batch[key] for key in sorted(batch)] if isinstance(batch, dict) else batch
+        return [array for part in parts for array in _arrays(part)]
+    if batch.dtype.kind in "OUS":
+        raise InputError(f"an example may hold only numbers, got {batch.dtype} values such as {batch.flat[0]!r}")
+    return [batch]

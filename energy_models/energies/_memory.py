@@ -1,0 +1,90 @@
+"""Memory terms: energies of the overlaps u = memories · g between stored patterns and tokens."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from energy_models.core.validation import concrete, require_choice, require_positive_number, require_shape
+from energy_models.energies._tokens import as_tokens
+from energy_models.kernels.attention import contract
+
+
+def dense_memory(
+    g: Float[ArrayLike, "N D"],
+    memories: Float[ArrayLike, "M D"],
+    *,
+    power: float = 2,
+    valid: Bool[ArrayLike, " N"] | None = None,
+    per: Literal["token"] | None = None,
+) -> Float[Array, "..."]:
+    """E = −(1/power) Σ_n Σ_μ relu(memories_μ · g_n)^power: the Energy Transformer's Hopfield term.
+
+    At power 2 its update is a two-layer ReLU network with tied weights. `power` is at least 1.
+    Shapes, `valid` and `per` are those of `overlap_memory`.
+    """
+    require_positive_number("power", power)
+    known = concrete(power)
+    if known is not None and known < 1:
+        raise ValueError(f"power must be at least 1, got {known}")
+
+    def rectified_power(u: Array) -> Array:
+        if known is not None and known == int(known):
+            return jax.nn.relu(u) ** int(known) / int(known)
+        # The second derivative of a fractional power is infinite at 0, so 0 never gets into it.
+        return jnp.where(u <= 0, 0, jnp.where(u <= 0, 1, u) ** power) / power
+
+    return overlap_memory(g, memories, rectified_power, valid=valid, per=per)
+
+
+def logsumexp_memory(
+    g: Float[ArrayLike, "N D"],
+    memories: Float[ArrayLike, "M D"],
+    beta: Float[ArrayLike, ""],
+    *,
+    valid: Bool[ArrayLike, " N"] | None = None,
+    per: Literal["token"] | None = None,
+) -> Float[Array, "..."]:
+    """E = −(1/β) Σ_n log Σ_μ exp(β memories_μ · g_n), whose update is a softmax over the memories.
+
+    Shapes, `valid` and `per` are those of `overlap_memory`.
+    """
+    require_positive_number("beta", beta)
+    return overlap_memory(g, memories, lambda u: jax.nn.logsumexp(beta * u, -1) / beta, valid=valid, per=per)
+
+
+def overlap_memory(
+    g: Float[ArrayLike, "N D"],
+    memories: Float[ArrayLike, "M D"],
+    fn: Callable[[Float[Array, "N M"]], Float[Array, "N *M"]],
+    *,
+    valid: Bool[ArrayLike, " N"] | None = None,
+    per: Literal["token"] | None = None,
+) -> Float[Array, "..."]:
+    """E = −Σ fn(u), for any function of the overlaps u[n, μ] = memories_μ · g_n.
+
+    Under a convex `fn` the energy is concave, and a step of any size lowers it.
+
+    Args:
+        g: Tokens, (N, D), or a single one, (D,).
+        memories: One pattern per row, (M, D).
+        fn: From the overlaps, (N, M), to a value for each overlap, (N, M), or each token, (N,).
+        valid: (N,); false for padding, which adds nothing.
+        per: "token" returns each token's energy, (N,).
+
+    Returns:
+        A scalar unless `per` is given, in float32 or wider.
+    """
+    require_choice("per", per, (None, "token"))
+    g, valid = as_tokens(jnp.atleast_2d(jnp.asarray(g)), valid)
+    require_shape("memories", memories, "M D", D=g.shape[1])
+    overlaps = contract("nd,md->nm", g, jnp.asarray(memories))
+    values = fn(overlaps)
+    if jnp.shape(values) not in (overlaps.shape, overlaps.shape[:1]):
+        raise ValueError(f"fn must return shape {overlaps.shape} or {overlaps.shape[:1]}, got {jnp.shape(values)}")
+    energy = -values.reshape(len(g), -1).sum(-1)
+    if valid is not None:
+        energy = jnp.where(valid, energy, 0)
+    return energy if per else energy.sum()

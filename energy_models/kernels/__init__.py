@@ -1,0 +1,1 @@
+"""Tuned forms of the hot energies. Each equals a plain formula in `energy_models.energies`."""

@@ -1,0 +1,18 @@
+"""Flax NNX modules. They own parameters, and leave the dynamics to `descend`."""
+
+from energy_models.nn.et_block import ETBlock
+from energy_models.nn.et_checkpoint import load_et_checkpoint
+from energy_models.nn.images import ImageCompleter, ImageET
+from energy_models.nn.patches import patchify, random_patch_mask, unpatchify
+from energy_models.nn.transformer import Transformer
+
+__all__ = [
+    "ETBlock",
+    "ImageCompleter",
+    "ImageET",
+    "Transformer",
+    "load_et_checkpoint",
+    "patchify",
+    "random_patch_mask",
+    "unpatchify",
+]

@@ -1,0 +1,115 @@
+"""Models that fill in the hidden patches of an image."""
+
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from energy_models.core.result import Descent
+from energy_models.core.validation import require_boolean, require_shape
+from energy_models.nn.et_block import ETBlock
+from energy_models.nn.patches import patch_grid, patchify, unpatchify
+from energy_models.nn.transformer import Transformer
+
+Block = TypeVar("Block", ETBlock, Transformer)
+
+
+class ImageCompleter(nnx.Module, Generic[Block]):
+    """Fills in the hidden patches of an image, by way of an `ETBlock` or a `Transformer`.
+
+        x0 = [CLS; MASK if hidden, else patch · W_enc + b_enc] + positions
+        prediction = norm(block(x0) without CLS) · W_dec + b_dec
+
+    The norm is the block's own. Every token moves, so visible patches are predicted too. Methods
+    take one image, channels last.
+
+    Args:
+        image_shape: (height, width, channels).
+        patch_size: The side of a patch, in pixels.
+        block: Sets the width and the type of the parameters.
+        mean: Subtracted from the pixels on the way in: a number, or one for each channel.
+        std: Divides them likewise. Predictions are on the scale of the input.
+        rngs: For the initial weights.
+    """
+
+    def __init__(
+        self,
+        image_shape: tuple[int, int, int],
+        patch_size: int,
+        block: Block,
+        *,
+        mean: float | tuple[float, ...] = 0.0,
+        std: float | tuple[float, ...] = 1.0,
+        rngs: nnx.Rngs,
+    ) -> None:
+        rows, columns = patch_grid(image_shape, patch_size)
+        self.image_shape, self.patch_size, self.patches = tuple(image_shape), patch_size, rows * columns
+        self.mean, self.std = mean, std
+        pixels, dtype = image_shape[2] * patch_size**2, block.param_dtype
+
+        def embedding(*shape: int) -> nnx.Param:
+            return nnx.Param(0.02 * jax.random.normal(rngs.params(), (*shape, block.dim), dtype))
+
+        self.encoder = nnx.Linear(pixels, block.dim, param_dtype=dtype, rngs=rngs)
+        self.cls_token, self.mask_token = embedding(), embedding()
+        self.positions = embedding(self.patches + 1)
+        self.block: Block = block
+        self.decoder = nnx.Linear(block.dim, pixels, param_dtype=dtype, rngs=rngs)
+
+    def __call__(
+        self, image: Float[Array, "height width C"], hidden: Bool[Array, " N"], **options: Any
+    ) -> Float[Array, "height width C"]:
+        """The predicted image. `hidden` is true for each patch, row by row, that the model may not see."""
+        return self.decode(self.block(self.embed(image, hidden), **options))
+
+    def embed(self, image: Float[Array, "height width C"], hidden: Bool[Array, " N"]) -> Float[Array, "N+1 D"]:
+        """The first state, CLS in front."""
+        height, width, channels = self.image_shape
+        require_shape("image", image, "height width C", height=height, width=width, C=channels)
+        if not jnp.issubdtype(image.dtype, jnp.floating):
+            raise TypeError(f"image must be floating-point, got {image.dtype}; divide bytes by 255")
+        hidden = require_boolean("hidden", hidden)
+        require_shape("hidden", hidden, "N", N=self.patches)
+        patches = patchify((image - jnp.asarray(self.mean)) / jnp.asarray(self.std), self.patch_size)
+        visible = self.encoder(jnp.where(hidden[:, None], 0, patches))  # hidden pixels may be NaN
+        tokens = jnp.where(hidden[:, None], self.mask_token[...], visible)
+        return jnp.concatenate([self.cls_token[...][None], tokens]) + self.positions[...]
+
+    def decode(self, x: Float[Array, "N+1 D"]) -> Float[Array, "height width C"]:
+        """The image that a state stands for."""
+        image = unpatchify(self.decoder(self.block.norm(x[1:])), self.patch_size, self.image_shape)
+        return image * jnp.asarray(self.std) + jnp.asarray(self.mean)
+
+    def loss(
+        self,
+        predictions: Float[Array, "B height width C"],
+        images: Float[Array, "B height width C"],
+        scored: Bool[Array, "B N"],
+    ) -> Float[Array, ""]:
+        """The authors' loss, on normalised pixels: √(Σ_scored ‖prediction − patch‖² / (B·N·P))."""
+        errors = jax.vmap(patchify, (0, None))((predictions - images) / jnp.asarray(self.std), self.patch_size)
+        mean_square = jnp.mean(jnp.where(scored[..., None], errors, 0) ** 2)
+        # The root has no derivative at 0, which a batch with nothing scored gives.
+        return jnp.where(mean_square == 0, 0, jnp.sqrt(jnp.where(mean_square == 0, 1, mean_square)))
+
+    def flops(self) -> int:
+        """The operations in the matrix products of one prediction."""
+        return self.block.flops(self.patches + 1) + 4 * self.patches * self.encoder.kernel.size
+
+
+class ImageET(ImageCompleter[ETBlock]):
+    """The Energy Transformer for image completion: an `ImageCompleter` whose block descends an energy."""
+
+    def descend(self, image: Float[Array, "height width C"], hidden: Bool[Array, " N"], **options: Any) -> Descent:
+        """The descent behind a prediction. `options` go to `ETBlock.descend`."""
+        return self.block.descend(self.embed(image, hidden), **options)
+
+    def decode_memories(self) -> Float[Array, "M p p C"]:
+        """Each memory as a patch: the direction ξ · W_dec in which it moves the prediction."""
+        if self.block.memories is None:
+            raise ValueError("this model's block has no memories")
+        shape = (self.patch_size, self.patch_size, self.image_shape[2])
+        directions = self.block.memories[...] @ self.decoder.kernel[...]
+        return jax.vmap(lambda patch: unpatchify(patch[None], self.patch_size, shape))(directions)

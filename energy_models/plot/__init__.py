@@ -1,0 +1,6 @@
+"""Figures, from results and arrays."""
+
+from energy_models.plot._curves import energy, terms, training
+from energy_models.plot._images import image_grid
+
+__all__ = ["energy", "image_grid", "terms", "training"]

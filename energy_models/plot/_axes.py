@@ -1,0 +1,54 @@
+"""What all figures share."""
+
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Vermilion is kept for rises.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
+ALARM = "#d55e00"
+
+
+def styles() -> Iterator[dict[str, Any]]:
+    """A distinct line style for each series."""
+    pairs = itertools.product(("-", "--", ":", "-."), _COLOURS)
+    return itertools.cycle({"linestyle": line, "color": colour} for line, colour in pairs)
+
+
+def axes(ax: Axes | None) -> Axes:
+    """The given axes, or those of a new figure that a notebook will show."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=(6, 3.8), layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def captioned(caption: str, width: float, height: float) -> Figure:
+    """A figure for a file, sized in inches. It needs no display, and pyplot does not keep it."""
+    figure = Figure(figsize=(width, height), layout="constrained")
+    figure.set_label(caption)
+    return figure
+
+
+def to_png(figure: Figure) -> bytes:
+    """The figure as a PNG file."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def literal(text: object) -> str:
+    """A user's text, which Matplotlib must not read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def legend(ax: Axes, entries: Sequence[tuple[Any, object]]) -> None:
+    """A legend of (artist, label) pairs, if there are any."""
+    if entries:
+        ax.legend([artist for artist, _ in entries], [literal(label) for _, label in entries], frameon=False)

@@ -1,0 +1,74 @@
+"""Energy curves and training curves."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from energy_models.core.checks import energy_curves, rising_steps
+from energy_models.core.result import Descent
+from energy_models.plot._axes import ALARM, axes, legend, styles
+
+Curves = Descent | Float[ArrayLike, "*batch steps+1"]
+
+
+def energy(runs: Curves | Mapping[Any, Curves], *, relative: bool = False, ax: Axes | None = None) -> Axes:
+    """Plot the energy by step, with a line for each example and a mark at each rise.
+
+    Args:
+        runs: A `Descent` or bare curves, or a dict of them by label.
+        relative: Subtract each curve's start. At small β a constant dwarfs the fall.
+        ax: Where to draw. The default is a new figure.
+    """
+    ax, entries, marks = axes(ax), [], []
+    labelled = runs if isinstance(runs, Mapping) else {None: runs}
+    for (label, run), style in zip(labelled.items(), styles(), strict=False):
+        curves = _rows(energy_curves(run), relative)
+        line = _draw(ax, curves, style, relative)
+        if label is not None:
+            entries.append((line, label))
+        examples, steps = np.nonzero(np.reshape(rising_steps(run), (len(curves), curves.shape[1] - 1)))
+        # A curve that stops being finite is marked at its last finite point.
+        steps = steps + np.isfinite(curves[examples, steps + 1])
+        if len(steps):
+            marks.append(ax.scatter(steps, curves[examples, steps], marker="^", color=ALARM, zorder=3))
+    legend(ax, entries + [(mark, "energy rose") for mark in marks[:1]])
+    return ax
+
+
+def terms(run: Descent, *, relative: bool = False, ax: Axes | None = None) -> Axes:
+    """Plot each term of the energy, and their total. Only the total must fall."""
+    ax, entries = axes(ax), []
+    for (label, curves), style in zip([("total", run.energy), *run.terms.items()], styles(), strict=False):
+        entries.append((_draw(ax, _rows(curves, relative), style, relative), label))
+    legend(ax, entries)
+    return ax
+
+
+def training(metrics: Mapping[Any, Sequence[Mapping[str, Any]]], name: str = "loss", *, ax: Axes | None = None) -> Axes:
+    """Plot one metric of each labelled run's `Run.metrics`, averaged into at most 200 points."""
+    ax, entries = axes(ax), []
+    for (label, rows), style in zip(metrics.items(), styles(), strict=False):
+        points = np.array([(row["step"], row[name]) for row in rows if row.get(name) is not None], float)
+        if len(points):
+            means = np.array([part.mean(0) for part in np.array_split(points, min(len(points), 200))])
+            entries.append((ax.plot(*means.T, marker="o" if len(means) < 30 else "", markersize=3, **style)[0], label))
+    ax.set(xlabel="training step", ylabel=name.replace("_", " "))
+    legend(ax, entries if len(metrics) > 1 else [])
+    return ax
+
+
+def _rows(curves: Any, relative: bool) -> Float[np.ndarray, "examples steps+1"]:
+    rows = np.asarray(curves, float).reshape(-1, curves.shape[-1])
+    return rows - rows[:, :1] if relative else rows
+
+
+def _draw(ax: Axes, curves: np.ndarray, style: dict[str, Any], relative: bool) -> Any:
+    few = curves.size <= 30
+    lines = ax.plot(curves.T, marker="o" if few else "", markersize=3, alpha=max(len(curves) ** -0.3, 0.15), **style)
+    ax.set(xlabel="step", ylabel="energy − energy at start" if relative else "energy")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return lines[0]

@@ -1,0 +1,127 @@
+"""`fit`: from a task and its data to a finished run folder."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import os
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import optax
+
+from energy_models._version import __version__
+from energy_models.data import Dataset
+from energy_models.data.wrapping import as_dataset
+from energy_models.errors import InputError
+from energy_models.runs.reporting import write_report
+from energy_models.runs.run import Run, baseline_results, test_results, weights_to_use
+from energy_models.training.devices import Devices, on_first_host
+from energy_models.training.folder import Manifest, RunFolder
+from energy_models.training.lock import exclusive
+from energy_models.training.loop import Trainer
+from energy_models.training.models import Models
+from energy_models.training.optimizer import AdamW
+from energy_models.training.scoring import over_folds
+from energy_models.training.task import Fold, Task, task_name
+
+
+def fit(
+    task: Task,
+    data: Any = None,
+    *,
+    out: str | os.PathLike[str],
+    optimizer: optax.GradientTransformation | AdamW | None = None,
+) -> Run:
+    """Train a task on all devices, score it, and write its run folder. The same call resumes.
+
+    Args:
+        task: The experiment and its settings.
+        data: A path or `tfds:NAME`; any indexable source, such as an array or a list of dicts of
+            arrays; a dict of such sources under "train", "validation" and "test"; or a dict of
+            arrays with one row per example. The default is the task's own data.
+        out: The run folder, local or `gs://`.
+        optimizer: Any optax optimiser, in place of `task.optimizer`. Its settings are not stored,
+            so pass the same one to resume.
+
+    Raises:
+        InputError: The data, the settings or the folder cannot be used.
+        SystemExit: SIGTERM or Ctrl-C stopped training, after a checkpoint was saved.
+    """
+    if not isinstance(task, Task):
+        raise TypeError(f"task must be an instance of em.Task, got {task!r}")
+    if isinstance(optimizer, AdamW):
+        task, optimizer = dataclasses.replace(task, optimizer=optimizer), None
+    if isinstance(data, str | os.PathLike):
+        task, data = dataclasses.replace(task, data=os.fspath(data)), None
+    folder = RunFolder(out)
+    on_first_host(folder.require_usable)
+    dataset = task.open_data() if data is None else as_dataset(data)
+    if task.data is not None and os.path.exists(os.path.expanduser(task.data)):  # so that `eval` works from anywhere
+        task = dataclasses.replace(task, data=os.path.abspath(os.path.expanduser(task.data)))
+    return _fit(task, dataset, folder, optimizer, own_data=data is not None)
+
+
+def _fit(
+    task: Task, data: Dataset, folder: RunFolder, optimizer: optax.GradientTransformation | None, own_data: bool
+) -> Run:
+    folds = task.split(data)
+    if not all(len(source) for fold in folds for source in (fold.train, fold.validation, fold.test)):
+        raise InputError("the training, validation and test data each need at least one example")
+    manifest = Manifest(data.digest, task.describe(data, folds[0]), len(folds), own_data, optimizer is not None)
+    models = Models(task, manifest.facts, len(folds))
+    trainer = Trainer(models, folds, optimizer or task.optimizer.build(task.steps), Devices(task.model_shards))
+    trainer.rehearse()  # a mistake in the task should not leave a folder that refuses its correction
+
+    with contextlib.ExitStack() as stack:
+        guards: list[Callable[[], None]] = []
+        on_first_host(lambda: guards.append(stack.enter_context(exclusive(folder))))
+        on_first_host(lambda: folder.claim(task, manifest))
+        previous = folder.read_json("results.json") or {}
+        if previous.get("steps") != task.steps:
+            state, best = trainer.train(folder, lambda: guards[0]())
+            rivals = {
+                name: _fit(rival, data, RunFolder(folder.path / "baselines" / name), optimizer, own_data)
+                for name, rival in task.rivals().items()
+            }
+            _conclude(trainer, folder, folds, rivals, *weights_to_use(state.weights, best))
+    return Run(folder, task)
+
+
+def _conclude(
+    trainer: Trainer, folder: RunFolder, folds: Sequence[Fold], rivals: dict[str, Run], weights: Any, merit: Any
+) -> None:
+    """Score the trained models, and write the figures, the report and, last, `results.json`."""
+    models, task, scorer = trainer.models, trainer.task, trainer.scorer
+    chosen, validation = models.chosen(merit), scorer.values(weights, [fold.validation for fold in folds])
+    results = {
+        "task": task_name(task),
+        "steps": task.steps,
+        **test_results(scorer, weights, merit, folds),
+        "validation": over_folds([scorer.scores(validation[index]) for index in chosen]),
+        "parameters": models.parameters,
+    }
+    model = models.merge(models.pick(trainer.devices.to_local(weights), chosen[0]))
+
+    def write() -> None:
+        trained = {name: (run.results or {})["test"] for name, run in rivals.items()}
+        with jax.default_matmul_precision("highest"):
+            results["baselines"] = baseline_results(task, folds, models.facts) | trained
+            results.update(task.study(model, folds[0]), timing=trainer.timing, environment=_environment())
+            write_report(folder, task, results, task.figures(model, folds[0]))
+        folder.write_json("results.json", results)
+
+    on_first_host(write)
+
+
+def _environment() -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")}
+    devices = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+    return {
+        "energy_models": __version__,
+        **versions,
+        "python": platform.python_version(),
+        "devices": devices,
+        "hosts": jax.process_count(),
+    }

@@ -1,0 +1,105 @@
+"""The report of one run, and the comparison of several."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from etils import epath
+from matplotlib.figure import Figure
+
+from energy_models import plot
+from energy_models.errors import InputError
+from energy_models.plot._axes import captioned, to_png
+from energy_models.training import settings
+from energy_models.training.folder import RunFolder
+from energy_models.training.metrics import read_metrics
+from energy_models.training.report import Picture, Table, render, verdict_sentence
+from energy_models.training.task import Task
+
+_COMPARISON = "Comparison of runs"
+_SHOWN_ELSEWHERE = {"format", "task", "test", "baselines", "descent", "folds"}
+
+
+def write_report(folder: RunFolder, task: Task, results: Mapping[str, Any], figures: Mapping[str, Figure]) -> None:
+    """Write `figures/` and `report.html`."""
+    figures = {**figures, "training": _training_figure({folder.path.name: read_metrics(folder)})}
+    pictures = {name: Picture(to_png(figure), str(figure.get_label() or name)) for name, figure in figures.items()}
+    for name, picture in pictures.items():
+        folder.write(f"figures/{name}.png", picture.png)
+    details = _flat({key: value for key, value in results.items() if key not in _SHOWN_ELSEWHERE})
+    tables = [_score_table(results), _listing("Details", details), _listing("Settings", settings.flatten(task))]
+    if "folds" in results:
+        tables.insert(1, Table("Folds", {str(number): fold for number, fold in enumerate(results["folds"], 1)}))
+    title = f"{results['task']}: {folder.path.name}"
+    folder.write("report.html", render(title, verdict_sentence(results), tables, list(pictures.values())))
+
+
+def summary(results: Mapping[str, Any]) -> str:
+    """The scores and the verdict, for a terminal."""
+    return f"{_score_table(results).markdown()}\n\n{verdict_sentence(results)}".rstrip()
+
+
+def _score_table(results: Mapping[str, Any]) -> Table:
+    """The model's test scores beside the baselines'."""
+    return Table("Test scores", {"model": results["test"], **results.get("baselines", {})})
+
+
+class Comparison:
+    """Runs side by side: their scores and costs, and the settings in which they differ.
+
+    It reads only the folders' text files, so it needs neither their data nor their tasks' code.
+    """
+
+    def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+        folders = [RunFolder(path) for path in paths]
+        names = [folder.path.name for folder in folders]
+        self._folders = dict(
+            zip(names if len(set(names)) == len(names) else map(os.fspath, paths), folders, strict=True)
+        )
+        scores, configs = {}, {}
+        for label, folder in self._folders.items():
+            folder.manifest()
+            name, table = folder.recipe()
+            configs[label] = {"task": name, **_flat(table)}
+            scores[label] = _headline(folder.read_json("results.json"))
+        keys = dict.fromkeys(key for config in configs.values() for key in config)
+        differing = {key: {label: config.get(key, "") for label, config in configs.items()} for key in keys}
+        differing = {key: row for key, row in differing.items() if len(set(map(str, row.values()))) > 1}
+        self.tables = [Table("Test scores", scores), *([Table("Settings that differ", differing)] if differing else [])]
+
+    def write(self, page: str | os.PathLike[str]) -> None:
+        """Write the comparison as one page, with the training curves. Only an earlier comparison is replaced."""
+        path = epath.Path(page)
+        if path.exists() and (path.is_dir() or f"<title>{_COMPARISON}</title>".encode() not in path.read_bytes()):
+            raise InputError(f"{page}: exists, and is not a comparison of runs. Choose another file name.")
+        figure = _training_figure({label: read_metrics(folder) for label, folder in self._folders.items()})
+        picture = Picture(to_png(figure), str(figure.get_label()))
+        RunFolder(path.parent).write(path.name, render(_COMPARISON, "", self.tables, [picture]))
+
+
+def _headline(results: Mapping[str, Any] | None) -> dict[str, Any]:
+    if results is None:
+        return {"note": "not finished"}
+    flat = _flat(results)
+    extras = ("linear_probe.accuracy", "descent.rose", "parameters", "flops", "steps", "timing.seconds_per_step")
+    return {**results["test"], **{key.removeprefix("timing."): flat[key] for key in extras if key in flat}}
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in table.items():
+        flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+    return flat
+
+
+def _listing(title: str, values: Mapping[str, Any]) -> Table:
+    return Table(title, {name: {"value": value} for name, value in values.items()})
+
+
+def _training_figure(metrics: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
+    scores = [name for rows in metrics.values() for row in rows[-1:] for name in row if name.startswith("validation_")]
+    names = ["loss", *scores[:1]]
+    figure = captioned("The training loss, and the score on validation data.", 4.5 * len(names), 3.4)
+    for name, ax in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+        plot.training(metrics, name, ax=ax)
+    return figure

@@ -1,0 +1,117 @@
+"""The figures of a completion model."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+from matplotlib.figure import Figure
+
+from energy_models import plot
+from energy_models.core.recording import Record
+from energy_models.core.result import Descent
+from energy_models.nn import ImageCompleter, ImageET
+from energy_models.plot._axes import captioned
+from energy_models.tasks.et_images.pictures import hidden_pixels, predict
+
+Images = Float[Array, "B H W C"]
+
+_MAX_COLUMNS = 13
+_MEMORY_GRID = (6, 16)
+
+
+def of_run(model: ImageCompleter, images: Images, hidden: Bool[Array, "B N"]) -> dict[str, Figure]:
+    """Completions and, for an Energy Transformer, how they came about."""
+    if not isinstance(model, ImageET):
+        return {"completions": completions(model, images, hidden, *jax.jit(predict)(model, images, hidden))}
+
+    follow = jax.jit(jax.vmap(lambda image, hidden: model.descend(image, hidden, record=Record(model.decode))))
+    runs = follow(images, hidden)
+    blind = follow(images, jnp.ones_like(hidden)).records[:1]
+    figures = {
+        "completions": completions(model, images, hidden, runs.records[:, -1], runs),
+        "steps": _steps(_masked(model, images, hidden)[:4], runs.records[:4], images[:4], blind),
+        "energy": _energies(runs),
+    }
+    if model.block.memories is not None:
+        figures["memories"] = _memories(model)
+    return figures
+
+
+def completions(
+    model: ImageCompleter, images: Images, hidden: Bool[Array, "B N"], predictions: Images, runs: Descent | None
+) -> Figure:
+    """Masked input, completion and original, with each image's energy curve under it."""
+    masked = _masked(model, images, hidden)
+    grid = _drawable(np.stack([masked, np.where(np.isnan(masked), predictions, images), images]), images)
+    side = 1.0 if len(images) > 2 else 2.0
+    figure = captioned(
+        "Test images with hidden patches (blue), the model's completion, and the original."
+        + ("" if runs is None else " Below, each image's energy at each step of the descent."),
+        side * len(images) + 1.1,
+        side * (3 if runs is None else 4) + 0.3,
+    )
+    layout = figure.add_gridspec(3 if runs is None else 4, len(images), wspace=0, hspace=0)
+    ax = plot.image_grid(grid, rows=["input", "completion", "original"], ax=figure.add_subplot(layout[:3, :]))
+    ax.set_aspect("auto")
+    first = None
+    for index in range(0 if runs is None else len(images)):
+        ax = figure.add_subplot(layout[3, index], sharey=first)
+        plot.energy(jax.tree.map(lambda values, index=index: values[index], runs), ax=ax)
+        ax.tick_params(labelsize=7, labelleft=first is None)
+        ax.set(xticks=[0, ax.lines[0].get_xydata()[-1, 0]], ylabel="energy" if first is None else "")  # type: ignore[index,call-overload]
+        ax.set_xlabel("step", fontsize=8, labelpad=-6)
+        if legend := ax.get_legend():
+            legend.remove()
+        first = first or ax
+    return figure
+
+
+def _masked(model: ImageCompleter, images: Images, hidden: Bool[Array, "B N"]) -> np.ndarray:
+    return np.where(hidden_pixels(hidden, model.image_shape, model.patch_size), np.nan, images)
+
+
+def _drawable(grid: np.ndarray, originals: Images) -> np.ndarray:
+    """Images as they are; tokens as heat maps of N × D, scaled by the originals."""
+    if grid.shape[-2] > 1 and grid.shape[-1] in (1, 3):
+        return grid
+    low, high = float(originals.min()), float(originals.max())
+    return (grid.reshape(*grid.shape[:3], -1, 1) - low) / ((high - low) or 1)
+
+
+def _steps(masked: np.ndarray, decoded: Float[Array, "B steps+1 H W C"], images: Images, blind: Array) -> Figure:
+    shown = np.unique(np.linspace(0, decoded.shape[1] - 1, _MAX_COLUMNS).round().astype(int))
+    rows = np.concatenate([masked[:, None], decoded[:, shown], images[:, None]], axis=1)
+    nothing = np.full_like(rows[:1, :1], np.nan)
+    grid = np.concatenate([rows, np.concatenate([nothing, blind[:, shown], np.ones_like(nothing)], axis=1)])
+    caption = "The whole state, decoded after each step. In the last row every patch is hidden."
+    figure = captioned(caption, 0.9 * grid.shape[1], 0.9 * len(grid) + 0.3)
+    columns = ["input", *(f"step {step}" for step in shown), "original"]
+    plot.image_grid(_drawable(grid, images), columns=columns, ax=figure.add_subplot()).set_aspect("auto")
+    return figure
+
+
+def _energies(runs: Descent) -> Figure:
+    figure = captioned(
+        "The energy of the same images: the total, which must fall, and its terms, which need not.", 9, 3.4
+    )
+    left, right = figure.subplots(1, 2)
+    plot.energy(runs, ax=left)
+    plot.terms(runs, relative=True, ax=right)
+    return figure
+
+
+def _memories(model: ImageET) -> Figure:
+    patches = np.asarray(model.decode_memories())
+    rows, columns = _MEMORY_GRID
+    strongest = patches[np.argsort(-(patches**2).sum((1, 2, 3)))[: rows * columns]]
+    scaled = 0.5 + strongest / (2 * np.abs(strongest).max((1, 2, 3), keepdims=True) + 1e-30)
+    if scaled.shape[-1] not in (1, 3):
+        scaled = scaled.reshape(len(scaled), -1, 1, 1).repeat(scaled[0].size, 2)
+    blanks = np.ones((-len(scaled) % columns, *scaled.shape[1:]))
+    grid = np.concatenate([scaled, blanks]).reshape(-1, columns, *scaled.shape[1:])
+    caption = (
+        f"The {len(scaled)} strongest of {len(patches)} memories, decoded to patches. Each is scaled alone; grey is 0."
+    )
+    figure = captioned(caption, 9, 9 * len(grid) / columns + 0.1)
+    plot.image_grid(grid, ax=figure.add_subplot())
+    return figure

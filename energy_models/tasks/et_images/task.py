@@ -1,0 +1,243 @@
+"""The task `et-images`: settings, model, masks, loss and scores."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from energy_models.core.backtracking import Backtracking
+from energy_models.core.result import Descent
+from energy_models.data import Dataset, fashion_mnist, open_images, take
+from energy_models.data.augment import AUGMENTATIONS
+from energy_models.data.batches import Augmentation, at_most, chunks
+from energy_models.errors import InputError
+from energy_models.nn import ETBlock, ImageCompleter, ImageET, Transformer, random_patch_mask
+from energy_models.nn.et_block import MemoryKind
+from energy_models.tasks.et_images import baselines, probes
+from energy_models.tasks.et_images.pictures import as_images, hidden_pixels, masked_mse, predict
+from energy_models.training.optimizer import AdamW
+from energy_models.training.scoring import example_keys
+from energy_models.training.settings import require_range
+from energy_models.training.task import Facts, Fold, Scores, Task
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_STATISTICS_SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class ImageModel:
+    """The model."""
+
+    kind: Literal["et", "vit"] = "et"
+    """An Energy Transformer, or an ordinary transformer with the same embedding and read-out."""
+    patch_size: int | None = None
+    """The side of a patch. By default the one nearest to a quarter of the image, up to 16."""
+    dim: int = 128
+    """The width of a token."""
+    heads: int = 4
+    """Attention heads; 0 leaves attention out of an ET."""
+    head_dim: int = 32
+    """The width of a head."""
+    memories: int = 256
+    """An ET's memories, which 0 leaves out, or the width of a ViT's MLP."""
+    steps: int = 4
+    """An ET's descent steps, or a ViT's layers."""
+    step: float = 0.3
+    """The size of a descent step, or of the first one with backtracking."""
+    backtracking: bool = False
+    """Search for each step's size, so that the energy cannot rise."""
+    beta: float | None = None
+    """Attention's inverse temperature. By default 1/√head_dim."""
+    self_attention: bool = True
+    """Whether a token sees itself."""
+    key_term: bool = True
+    """Whether a token is also pushed as a key. Without that the update is no descent."""
+    memory: MemoryKind = "relu"
+    """The memories' energy."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type of the block's matrix products. Parameters and energies stay in float32."""
+    recompute: bool = True
+    """Recompute each step in the backward pass, to save memory."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "patch_size dim head_dim steps", 1, prefix="model.")
+        require_range(self, "heads memories", 1 if self.kind == "vit" else 0, prefix="model.")
+        require_range(self, "step beta", 0, above=True, prefix="model.")
+        if not self.heads and not self.memories:
+            raise InputError("model.heads and model.memories are both 0, which leaves no energy")
+        if self.backtracking and not self.key_term:
+            raise InputError("model.backtracking needs model.key_term: a search needs the energy's true gradient")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ETImages(Task):
+    """Train an Energy Transformer to fill in hidden patches. Without --data, on a sample of Fashion-MNIST."""
+
+    name = "et-images"
+
+    steps: int = 3000
+    """Optimiser updates. A larger number extends a finished run."""
+    eval_examples: int = 1000
+    """The most validation and test images to score; 0 for all."""
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=3e-3))
+    model: ImageModel = field(default_factory=ImageModel)
+    image_size: int | None = None
+    """Resize and crop to this square. By default images of one size keep it, and mixed ones get 64."""
+    channels: int | None = None
+    """1 or 3. By default 1 if all the images are grey."""
+    augment: Literal["none", "flip", "shift", "zoom"] = "none"
+    """Random changes to the training images."""
+    hidden: float = 0.5
+    """The share of the patches that are hidden."""
+    scored_visible: float = 0.05
+    """The share of the patches that are visible and yet count in the training loss."""
+    probes: bool = False
+    """Also score more descent steps than in training, and a linear classifier on the features."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "hidden", 0, 1, above=True)
+        require_range(self, "scored_visible", 0, 1)
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        size: Any = self.image_size
+        channels = self.channels
+        if facts is not None and not facts["tokens"]:
+            size, channels = tuple(facts["shape"][:2]), facts["shape"][2]
+        data = (
+            fashion_mnist(size=size, channels=channels)
+            if self.data is None
+            else open_images(self.data, size=size, channels=channels)
+        )
+        if facts is not None and list(as_images(take(data.splits["train"], np.arange(1))).shape[1:]) != facts["shape"]:
+            raise InputError(f"{self.data}: has examples of shape {data.shape}, which the trained model cannot take")
+        return data
+
+    def describe(self, data: Dataset, fold: Fold) -> Facts:
+        first = take(fold.train, np.arange(1))
+        shape, tokens = as_images(first).shape[1:], isinstance(first, dict) and "tokens" in first
+        if tokens and self.augment != "none":
+            raise InputError("augment is for images, and this data holds tokens")
+        sample = chunks(at_most(fold.train, _STATISTICS_SAMPLE), 50)
+        pixels = (as_images(chunk).astype(float) for chunk in sample)
+        mean, square = np.concatenate([np.stack([p, p * p], 1).mean((2, 3)) for p in pixels]).mean(0)
+        std = np.sqrt(np.maximum(square - mean**2, 0))
+        return {
+            "shape": list(shape),
+            "tokens": tokens,
+            "patch_size": _patch_size(shape, self.model.patch_size),
+            "mean": mean.tolist(),
+            "std": np.where(std > 1e-6, std, 1).tolist(),
+        }
+
+    def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageCompleter:
+        model = self.model
+        sizes = (model.dim, model.heads, model.head_dim, model.memories)
+        geometry = (facts["shape"], facts["patch_size"])
+        pixels: dict[str, Any] = {"mean": tuple(facts["mean"]), "std": tuple(facts["std"]), "rngs": rngs}
+        if model.kind == "vit":
+            return ImageCompleter(
+                *geometry, Transformer(*sizes, depth=model.steps, dtype=model.dtype, rngs=rngs), **pixels
+            )
+        block = ETBlock(
+            *sizes,
+            steps=model.steps,
+            step=Backtracking(model.step) if model.backtracking else model.step,
+            beta=model.beta,
+            self_attention=model.self_attention,
+            key_term=model.key_term,
+            memory=model.memory,
+            terms=self.terms(rngs),
+            dtype=model.dtype,
+            recompute=model.recompute,
+            rngs=rngs,
+        )
+        return ImageET(*geometry, block, **pixels)
+
+    def terms(self, rngs: nnx.Rngs) -> Mapping[str, Any]:
+        """Further energy terms for the block. Override this to train an energy of your own."""
+        return {}
+
+    def augmentation(self) -> Augmentation | None:
+        return AUGMENTATIONS[self.augment]
+
+    def masks(self, keys: PRNGKeyArray, patches: int, extra: float = 0.0) -> Bool[Array, "B N"]:
+        """Each example's hidden patches: at least one. A share `extra` more gives a superset."""
+        count = min(max(round(self.hidden * patches), 1) + round(extra * patches), patches)
+        return jax.vmap(lambda key: random_patch_mask(key, patches, count))(keys)
+
+    def loss(self, model: ImageCompleter, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
+        images = as_images(batch)
+        keys = jax.random.split(key, len(images))
+        predictions, runs = predict(model, images, self.masks(keys, model.patches))
+        return model.loss(predictions, images, self.masks(keys, model.patches, self.scored_visible)), _checked(runs)
+
+    def score(self, model: ImageCompleter, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
+        images, hidden = as_images(batch), self.masks(keys, model.patches)
+        predictions, runs = predict(model, images, hidden)
+        return {
+            "masked_mse": masked_mse(predictions, images, hidden_pixels(hidden, images.shape[1:], model.patch_size)),
+            **_checked(runs),
+        }
+
+    def summarise(self, values: Mapping[str, np.ndarray]) -> Scores:
+        error = float(np.mean(values["masked_mse"], dtype=float))
+        return {"masked_mse": error, "psnr": -10 * math.log10(error) if error else math.inf}
+
+    def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
+        shape, patch_size = facts["shape"], facts["patch_size"]
+
+        def masks(places: np.ndarray) -> np.ndarray:
+            hidden = self.masks(example_keys(places), shape[0] * shape[1] // patch_size**2)
+            return np.asarray(hidden_pixels(hidden, shape, patch_size))
+
+        errors = baselines.errors(fold, masks)
+        return {name: self.summarise({"masked_mse": values}) for name, values in errors.items()}
+
+    def study(self, model: ImageCompleter, fold: Fold) -> Mapping[str, Any]:
+        found: dict[str, Any] = {"flops": model.flops()}
+        if self.probes:
+            found["linear_probe"] = probes.linear_probe(model, fold, self.batch_size)
+        if self.probes and isinstance(model, ImageET):
+            found["by_steps"] = probes.by_steps(
+                model, fold.test, functools.partial(self.masks, patches=model.patches), self.batch_size
+            )
+        return found
+
+    def figures(self, model: ImageCompleter, fold: Fold) -> Mapping[str, "Figure"]:
+        from energy_models.tasks.et_images import figures
+
+        images = jnp.asarray(
+            as_images(take(fold.test, np.arange(len(fold.test))[:: max(len(fold.test) // 10, 1)][:10]))
+        )
+        return figures.of_run(model, images, self.masks(example_keys(jnp.arange(len(images))), model.patches))
+
+
+def _checked(runs: Descent | None) -> dict[str, Descent]:
+    return {} if runs is None else {"descent": runs}
+
+
+def _patch_size(shape: tuple[int, ...], chosen: int | None) -> int:
+    common = math.gcd(*shape[:2])
+    fitting = [size for size in range(1, common + 1) if common % size == 0]
+    if chosen is None:
+        chosen = min(fitting, key=lambda size: abs(size - min(min(shape[:2]) / 4, 16)))
+        if shape[1] > 1 and shape[0] * shape[1] > 4096 * chosen**2:
+            raise InputError(
+                f"images of {shape[0]}×{shape[1]} give over 4,096 patches; set image_size or model.patch_size"
+            )
+    if chosen not in fitting:
+        raise InputError(
+            f"model.patch_size must divide the images' {shape[0]}×{shape[1]} pixels, got {chosen}. "
+            f"Choose from {', '.join(map(str, fitting))}, or set image_size."
+        )
+    return chosen

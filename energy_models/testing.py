@@ -1,0 +1,256 @@
+"""Assertions and Hypothesis strategies for testing energies of your own.
+
+Everything here runs at the highest matmul precision, is seeded, and raises `AssertionError`.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PyTree
+
+from energy_models.core.activations import Layered, widen
+from energy_models.core.backtracking import Backtracking
+from energy_models.core.checks import assert_monotone
+from energy_models.core.descent import as_state, descend
+from energy_models.core.problem import Energy, Problem
+from energy_models.core.result import Descent, Status
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+__all__ = [
+    "assert_bounded_below",
+    "assert_convex_gradient",
+    "assert_descends",
+    "assert_gradient_matches",
+    "states",
+    "weights",
+]
+
+
+@jax.default_matmul_precision("highest")
+def assert_descends(energy: Energy, x0: PyTree, *, steps: int = 50, step: Any = 0.1, **options: Any) -> Descent:
+    """Descend, and fail if the energy rose, the run stalled, or the gradient is not the energy's.
+
+    Takes the arguments of `em.descend`, and returns the run. The gradient is compared with finite
+    differences at the first and the last state.
+    """
+    run = descend(energy, x0, steps=steps, step=step, **options)
+    assert_monotone(run)
+    stalled = np.asarray(run.status) == Status.STALLED
+    if stalled.any():
+        raise AssertionError(
+            f"the descent stalled after {np.asarray(run.steps_taken)[stalled].min()} steps: no step gave the "
+            "fall that the gradient promised. The gradient is wrong or NaN, the activation does not come "
+            "from a convex Lagrangian, or the state sits on a kink."
+        )
+    for g in (Layered(options.get("activation"))(as_state(x0)), run.activation):
+        assert_gradient_matches(energy, g, args=options.get("args", ()))
+    return run
+
+
+@jax.default_matmul_precision("highest")
+def assert_gradient_matches(energy: Energy, g: PyTree, *, args: tuple[Any, ...] = (), seed: int = 0) -> None:
+    """Fail if `jax.grad` of the energy at `g` disagrees with finite differences.
+
+    That happens with a wrong custom derivative, or a `stop_gradient` that drops a term. Slopes are
+    compared along the gradient and along random directions, at many step lengths h. A direction
+    fails if the central difference is off by more than 1% and by more than its own error (rounding,
+    and the gap between the one-sided differences) at the h where that error is least.
+    """
+
+    def terms(g: PyTree) -> dict[Any, Array]:  # per-token terms are summed, as with `groups`
+        value = energy(g, *args)
+        return jax.tree.map(lambda term: jnp.sum(widen(term)), value)
+
+    g = as_state(g)
+    problem = Problem(terms, g)
+    point = problem.at(g)
+    flat, unflatten = ravel_pytree(g)
+    gradient = np.asarray(ravel_pytree(point.gradient)[0], float)
+    if not np.isfinite(gradient).all():
+        raise AssertionError("the gradient is not finite; look for a norm, root or logarithm at 0")
+
+    directions = np.random.default_rng(seed).normal(size=(8, flat.size))
+    if gradient.any():
+        directions[0] = gradient
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    lengths = max(float(np.linalg.norm(np.asarray(flat, float))), 1e-3) * 0.25 ** np.arange(1, 12)
+    along = jax.jit(lambda moves: jax.lax.map(lambda move: problem.energy(unflatten(flat + move)), moves))
+    for direction in directions:
+        moves = jnp.asarray(lengths[:, None] * direction, flat.dtype)
+        ahead, behind = (np.asarray(along(m), float) - float(point.energy) for m in (moves, -moves))
+        central = (ahead - behind) / (2 * lengths)
+        rounding = problem.rounding * (float(point.magnitude) + np.abs(ahead) + np.abs(behind))
+        # The change to the next length shows the error where the one-sided slopes agree by symmetry.
+        error = (rounding + np.abs(ahead + behind)) / lengths + 2 * np.abs(np.diff(central, append=np.inf))
+        best = np.argmin(np.where(np.isfinite(error), error, np.inf))
+        claimed, measured = gradient @ direction, central[best]
+        if abs(claimed - measured) > error[best] + 0.01 * max(abs(claimed), abs(measured)):
+            raise AssertionError(
+                f"the gradient disagrees with finite differences: along one direction it gives a slope of "
+                f"{claimed:.6g}, and the energy's own is {measured:.6g} ± {error[best]:.1g}. Look for a "
+                "stop_gradient or a wrong custom derivative."
+            )
+
+
+@jax.default_matmul_precision("highest")
+def assert_bounded_below(
+    energy: Energy,
+    like: PyTree,
+    *,
+    args: tuple[Any, ...] = (),
+    activation: PyTree = None,
+    decay: bool = False,
+    starts: int = 16,
+    seed: int = 0,
+) -> None:
+    """Search for a way to lower the energy without end, and fail on finding one.
+
+    Follows rays x = r·d out to r = 10⁶, through random states shaped like `like` and through the
+    states that `Backtracking` reaches from them. Fails if the energy reaches −∞, or if along some
+    ray it falls over each of the last three decades of r, each time by at least 0.9 of the fall
+    before. Passing is evidence, not proof.
+    """
+    like = as_state(like)
+    flat, unflatten = ravel_pytree(like)
+    options: dict[str, Any] = {"args": args, "activation": activation, "decay": decay}
+    problem = Problem(energy, like, **options)
+    radii = 10.0 ** np.arange(7)
+
+    def rays(start: Array) -> tuple[Array, Array, Array]:
+        run = descend(energy, unflatten(start), steps=30, step=Backtracking(0.1, max_step=100.0), **options)
+        directions = jnp.stack([start, ravel_pytree(run.state)[0]])
+        directions /= jnp.maximum(jnp.abs(directions).max(-1, keepdims=True), 1e-30)
+        states = (directions[:, None] * radii[:, None]).astype(flat.dtype)
+        points = jax.vmap(jax.vmap(lambda x: problem.at(unflatten(x), gradient=False)))(states)
+        return directions, points.energy, problem.rounding * points.magnitude
+
+    noise = jax.random.normal(jax.random.key(seed), (starts, flat.size), flat.dtype)
+    directions, energies, rounding = (np.concatenate(a, dtype=float) for a in jax.jit(jax.vmap(rays))(noise))
+    with np.errstate(invalid="ignore"):
+        falls = -np.diff(energies)[:, -3:]
+        endless = (falls > rounding[:, -3:]).all(-1) & (falls[:, 1:] >= 0.9 * falls[:, :-1]).all(-1)
+    found = np.flatnonzero(endless | (energies == -np.inf).any(-1))
+    if found.size:
+        with np.printoptions(precision=3, threshold=12):
+            raise AssertionError(
+                f"the energy looks unbounded below: along x = r·{directions[found[0]]}, at r = 1, 10, ..., 1e6, "
+                f"it is {energies[found[0]]}. Add a term that grows faster, or an activation that bounds g."
+            )
+
+
+@jax.default_matmul_precision("highest")
+def assert_convex_gradient(activation: PyTree, like: PyTree, *, trials: int = 64, seed: int = 0) -> None:
+    """Fail unless the activation is the gradient of a convex function, as the proof of descent needs.
+
+    At `like`, and at random states of its shape with sizes from 0.1 to 10, the Jacobian J must be
+    symmetric (u·Jv = v·Ju) and positive semi-definite, as far as a 16-dimensional Krylov subspace
+    shows. If the activation has a `lagrangian`, it must also be that function's gradient.
+    """
+    layered = Layered(activation)
+    flat, unflatten = ravel_pytree(jax.tree.map(widen, as_state(like)))
+    tolerance = float(jnp.finfo(flat.dtype).eps) ** 0.5
+
+    def activate(x: Array) -> Array:
+        return ravel_pytree(layered(unflatten(x)))[0]
+
+    def lagrangian(x: Array) -> Array:
+        return ravel_pytree(layered.lagrangian(unflatten(x)))[0].sum()
+
+    def probe(x: Array, key: Array) -> _Probe:
+        g, jacobian = jax.linearize(activate, x)
+        mismatch = jnp.abs(jax.grad(lagrangian)(x) - g).max() if layered.has_lagrangian else 0.0
+        section = _krylov_section(jacobian, jax.random.normal(key, x.shape, x.dtype))
+        # Where the activation saturates, J is all rounding: measure it against the chord g/x too.
+        scale = jnp.abs(section).max() + jnp.abs(g).max() / (1 + jnp.abs(x).max()) + 1e-30
+        lowest = jnp.linalg.eigvalsh((section + section.T) / 2)[0]
+        return _Probe(jnp.abs(section - section.T).max() / scale, -lowest / scale, mismatch / (1 + jnp.abs(g).max()))
+
+    state_key, probe_key = jax.random.split(jax.random.key(seed))
+    sizes = jnp.logspace(-1, 1, trials, dtype=flat.dtype)[:, None]
+    states = (sizes * jax.random.normal(state_key, (trials, flat.size), flat.dtype)).at[0].set(flat)
+    worst = jax.tree.map(np.max, jax.jit(jax.vmap(probe))(states, jax.random.split(probe_key, trials)))
+    faults = _Probe(
+        "is not a gradient: its Jacobian is not symmetric, as with a gain per feature",
+        "is not the gradient of a convex function: its Jacobian has a negative eigenvalue",
+        "is not the gradient of its own Lagrangian",
+    )
+    if not np.isfinite(worst).all():
+        raise AssertionError("the activation or its Jacobian is not finite at some states")
+    for size, fault in zip(worst, faults, strict=True):
+        if size > tolerance:
+            raise AssertionError(f"the activation {fault} (relative size {size:.2g})")
+
+
+class _Probe(NamedTuple):
+    asymmetry: Any
+    negativity: Any
+    mismatch: Any
+
+
+def _krylov_section(jacobian: Callable[[Array], Array], start: Float[Array, " n"]) -> Float[Array, "k k"]:
+    """QᵀJQ for an orthonormal basis Q of start, J·start, J²·start, ..., which finds J's extreme eigenvalues."""
+
+    def power(vector: Array, _: None) -> tuple[Array, Array]:
+        image = jacobian(vector)
+        return image / jnp.maximum(jnp.abs(image).max(), 1e-30), vector
+
+    basis = jnp.linalg.qr(jax.lax.scan(power, start, length=min(start.size, 16))[1].T)[0].T
+    return basis @ jax.vmap(jacobian)(basis).T
+
+
+def states(shape: PyTree, *, max_scale: float = 10.0, dtype: DTypeLike = jnp.float32) -> "SearchStrategy[PyTree]":
+    """A Hypothesis strategy for finite states of a shape, or of a dict of shapes.
+
+    Mostly normal arrays with a deviation between `max_scale` and a thousandth of it. The rest are
+    the cases that break energies: all zeros, one constant, repeated rows, half of the entries zero.
+    """
+    st = _strategies()
+    if isinstance(shape, dict):
+        return st.fixed_dictionaries({k: states(v, max_scale=max_scale, dtype=dtype) for k, v in shape.items()})
+
+    def build(seed: int, decades: float, kind: str) -> Array:
+        values = _normal(shape, seed, max_scale * 10**-decades)
+        special = {
+            "zero": np.zeros(()),
+            "constant": values.flat[0],
+            "repeated": values[:1] if values.ndim else values,
+            "sparse": np.maximum(values, 0),
+        }
+        return jnp.asarray(np.broadcast_to(special.get(kind, values), values.shape), dtype)
+
+    kinds = st.sampled_from(["normal"] * 8 + ["zero", "constant", "repeated", "sparse"])
+    return st.builds(build, st.integers(0, 2**32 - 1), st.floats(0, 3), kinds)
+
+
+def weights(shape: PyTree, *, max_scale: float = 1.0, dtype: DTypeLike = jnp.float32) -> "SearchStrategy[PyTree]":
+    """A Hypothesis strategy for weights of a shape, or of a dict of shapes.
+
+    Normal arrays, with a deviation between `max_scale` and a hundredth of it.
+    """
+    st = _strategies()
+    if isinstance(shape, dict):
+        return st.fixed_dictionaries({k: weights(v, max_scale=max_scale, dtype=dtype) for k, v in shape.items()})
+
+    def build(seed: int, decades: float) -> Array:
+        return jnp.asarray(_normal(shape, seed, max_scale * 10**-decades), dtype)
+
+    return st.builds(build, st.integers(0, 2**32 - 1), st.floats(0, 2))
+
+
+def _normal(shape: tuple[int, ...], seed: int, deviation: float) -> np.ndarray:
+    return np.random.default_rng(seed).normal(scale=deviation, size=shape)
+
+
+def _strategies() -> Any:
+    try:
+        from hypothesis import strategies
+    except ImportError:
+        raise ImportError("the strategies need Hypothesis: pip install hypothesis") from None
+    return strategies

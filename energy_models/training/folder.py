@@ -1,0 +1,180 @@
+"""The run folder: its files, their format, and the rules for reusing it."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import tomli_w
+from etils import epath
+
+from energy_models.data.blobs import is_remote
+from energy_models.errors import InputError, TrainingError
+from energy_models.training import settings
+from energy_models.training.task import FREE_SETTINGS, Facts, Task, task_name
+
+FORMAT = 1
+"""The version of run folders and recipes."""
+LOCK_FILE = ".lock"
+_PARTIAL = ".partial"
+_CLUTTER = {LOCK_FILE, f"run.json{_PARTIAL}", ".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`run.json`: what marks a folder as a run, and rebuilds its models without the data."""
+
+    digest: str
+    facts: Facts
+    folds: int
+    own_data: bool
+    own_optimizer: bool
+
+
+class RunFolder:
+    """A local folder, or a prefix in an object store, which has neither append nor rename."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not os.fspath(path):
+            raise InputError("the run folder's path is empty")
+        self.path = epath.Path(path)
+        self.remote = is_remote(self.path)
+        if not self.remote:
+            self.path = self.path.expanduser().resolve()
+        self.checkpoints = self.path / "checkpoints"
+
+    def write(self, name: str, content: bytes | str) -> None:
+        """Replace a file in one go: a reader finds the old one or the new one, whatever happens."""
+        target = self.path / name
+        staged = target if self.remote else self.path / f"{name}{_PARTIAL}"
+        try:
+            if not self.remote:
+                target.parent.mkdir(parents=True, exist_ok=True)
+            with staged.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                if not self.remote:
+                    file.flush()
+                    os.fsync(file.fileno())
+            if not self.remote:
+                staged.replace(target)
+        except OSError as error:
+            raise TrainingError(f"cannot write {target}: {error}") from error
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        """Write a JSON file with the format's version."""
+        self.write(name, to_json({"format": FORMAT, **content}, indent=2) + "\n")
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """A JSON file that `write_json` wrote, or None if there is none."""
+        path = self.path / name
+        if not path.exists():
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+            require_format(content["format"], path)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path}: is damaged, or was not written by energy-models ({error!r}).") from None
+        return content
+
+    def manifest(self) -> Manifest:
+        """The manifest of what must be a run."""
+        content = self.read_json("run.json") if self.path.is_dir() else None
+        if content is None:
+            problem = "is not a run folder: it has no run.json" if self.path.exists() else "no such run folder"
+            raise InputError(f"{self.path}: {problem}.")
+        try:
+            return Manifest(**{name: content[name] for name in Manifest.__annotations__})
+        except KeyError as error:
+            raise InputError(f"{self.path / 'run.json'}: is damaged: it lacks {error}.") from None
+
+    def recipe(self) -> tuple[str, dict[str, Any]]:
+        """The task's name and settings in `config.toml`."""
+        name, table = read_task_recipe(self.path / "config.toml")
+        if name is None:
+            raise InputError(f"{self.path / 'config.toml'}: is damaged: it names no task.")
+        return name, table
+
+    def require_usable(self) -> None:
+        """Refuse a path that holds anything but a run."""
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"{self.path}: is a file. Choose a new folder for the run.")
+        others = {entry.name for entry in self.path.iterdir()} - _CLUTTER - {self.path.name if self.remote else ""}
+        if "run.json" in others:
+            self.manifest()
+        elif others:
+            raise InputError(f"{self.path}: is not a run, and holds {min(others)}. Choose a new or empty folder.")
+
+    def claim(self, task: Task, manifest: Manifest) -> None:
+        """Start a run here, or check that the one here is this one."""
+        config = tomli_w.dumps({"format": FORMAT, "task": task_name(task), **settings.to_table(task)})
+        if (self.path / "config.toml").exists() or self.checkpoints.exists():
+            self._require_same(task, manifest)
+        else:
+            self.write_json("run.json", asdict(manifest))
+        self.write("config.toml", config)
+
+    def _require_same(self, task: Task, manifest: Manifest) -> None:
+        (name, table), stored = self.recipe(), self.manifest()
+        if name != task_name(task):
+            raise InputError(f"{self.path}: holds a run of {name}, not of {task_name(task)}. Choose another folder.")
+        old, new = settings.flatten(stored_task(task, table)), settings.flatten(task)
+        differences = [
+            f"{key} was {old[key]!r} and is now {new[key]!r}"
+            for key in new
+            if (old[key] != new[key] and key not in FREE_SETTINGS) or (key == "steps" and new[key] < old[key])
+        ]
+        if stored.digest != manifest.digest:
+            differences.append("the content of the data has changed")
+        if stored.own_optimizer != manifest.own_optimizer:
+            differences.append(f"it was started {'with' if stored.own_optimizer else 'without'} fit(optimizer=...)")
+        if differences:
+            raise InputError(
+                f"{self.path}: holds a run with other settings: {'; '.join(differences)}. "
+                f"Choose another folder, or resume with --config {self.path / 'config.toml'}."
+            )
+
+
+def stored_task(like: Task | type[Task], table: dict[str, Any]) -> Task:
+    """The task that a run's `config.toml` describes. What it does not mention has its class's default."""
+    try:
+        defaults = (like if isinstance(like, type) else type(like))()
+    except TypeError as error:
+        raise InputError(f"every setting of a task needs a default: {error}") from None
+    return settings.override(defaults, table)
+
+
+def read_task_recipe(path: str | os.PathLike[str]) -> tuple[str | None, dict[str, Any]]:
+    """The task that a recipe names, if any, and its settings."""
+    table = settings.read_recipe(path)
+    require_format(table.pop("format", 1), path)
+    name = table.pop("task", None)
+    if not isinstance(name, str | None):
+        raise InputError(f"{path}: task must be text in quotes, got {name!r}")
+    return name, table
+
+
+def require_format(version: Any, path: str | os.PathLike[str]) -> None:
+    """Refuse a file from a later release."""
+    if version not in range(1, FORMAT + 1):
+        raise InputError(
+            f"{path}: has format {version!r}, and this release reads up to {FORMAT}. Upgrade energy-models."
+        )
+
+
+def to_json(content: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+
+    def strict(value: Any) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, dict):
+            return {key: strict(entry) for key, entry in value.items()}
+        if isinstance(value, list | tuple):
+            return [strict(entry) for entry in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(strict(content), indent=indent)

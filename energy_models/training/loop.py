@@ -1,0 +1,188 @@
+"""The one training loop."""
+
+import contextlib
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm.auto import tqdm
+
+from energy_models.data.batches import ShuffledBatches, prefetch
+from energy_models.errors import InputError, Interrupted, TrainingError
+from energy_models.training.checkpoints import Best, Checkpoints
+from energy_models.training.devices import Devices, is_first_host, on_first_host
+from energy_models.training.folder import RunFolder
+from energy_models.training.metrics import MetricsLog
+from energy_models.training.models import Models
+from energy_models.training.scoring import Scorer
+from energy_models.training.signals import stop_requests
+from energy_models.training.step import TrainState, train_step
+from energy_models.training.task import Fold
+
+
+class Trainer:
+    """Trains a run's models to `task.steps`, from its newest checkpoint if it has one.
+
+    Attributes:
+        shapes: The shapes and shardings of the state and of the best weights.
+        update: The compiled step, from a state and a batch to a state and metrics.
+    """
+
+    def __init__(
+        self, models: Models, folds: Sequence[Fold], optimizer: optax.GradientTransformation, devices: Devices
+    ) -> None:
+        self.models, self.folds, self.optimizer, self.devices = models, folds, optimizer, devices
+        self.task = task = models.task
+        if task.batch_size % (task.accumulate * devices.replicas):
+            raise InputError(
+                f"batch_size must be a multiple of {task.accumulate * devices.replicas} ({devices.replicas} devices "
+                f"share the batch, in {task.accumulate} parts), got {task.batch_size}"
+            )
+        self.scorer = Scorer(models, devices)
+        self.shapes = devices.place(jax.eval_shape(self._initial), models.split_axes)
+        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
+        self.update = jax.jit(
+            functools.partial(train_step, models, optimizer),
+            donate_argnums=0,
+            out_shardings=(self._shardings[0], devices.replicated),
+        )
+        self._keep_better = jax.jit(self._better_of, out_shardings=self._shardings[1])
+        self._log: MetricsLog | None = None
+        self.timing: dict[str, float] = {}
+
+    def rehearse(self) -> None:
+        """Trace a step on the first batch, so that a mistake shows before anything is written."""
+        with contextlib.closing(self._batches(self.task.steps - 1)) as batches:
+            self.update.trace(self.shapes[0], next(batches)[1])
+
+    def train(self, folder: RunFolder, require_held: Callable[[], None]) -> tuple[TrainState, Best | None]:
+        """Run the remaining steps. `require_held` raises if this job may no longer write to the folder."""
+        with contextlib.ExitStack() as stack:
+            stop_requested = stack.enter_context(stop_requests())
+            checkpoints = stack.enter_context(Checkpoints(folder.checkpoints))
+            self.state, self.best = self._resume(checkpoints)
+            start = checkpoints.latest or 0
+            on_first_host(lambda: self._open_log(stack, folder, start))
+            bar = stack.enter_context(_progress_bar(folder, start, self.task.steps))
+
+            def finish(step: int, metrics: dict[str, Any], validation: dict[str, float]) -> None:
+                row = {"step": step, **{name: value.item() for name, value in jax.device_get(metrics).items()}}
+                _require_finite(row, checkpoints.latest)
+                if self._log is not None:
+                    self._log.add(row | validation)
+                bar.set_postfix(loss=f"{row['loss']:.4g}", refresh=False)
+                bar.update()
+
+            def save(step: int) -> None:
+                on_first_host(lambda: (require_held(), self._log and self._log.flush()))
+                checkpoints.save(step, checkpoint_items(self.state, self.best))
+
+            # A step's metrics and the hosts' wish to stop are read one step late, so the devices never idle.
+            unread, wish = None, 0
+            for step, batch in stack.enter_context(contextlib.closing(self._batches(start))):
+                self.state, metrics = self.update(self.state, batch)
+                signal, wish = int(wish), self.devices.largest(stop_requested())  # type: ignore[assignment]
+                if unread is not None:
+                    finish(*unread, {})
+                unread = (step, metrics)
+                last = step == self.task.steps
+                validating = last or step % self.task.eval_every == 0
+                saving = last or signal or step % self.task.checkpoint_every == 0
+                if validating or saving:
+                    finish(*unread, self._validate(step) if validating else {})
+                    unread = None
+                if saving:
+                    save(step)
+                if signal and not last:
+                    stack.close()
+                    print(f"Saved step {step} in {folder.path}. The same command resumes.", file=sys.stderr)
+                    raise Interrupted(128 + signal)
+        return self.state, self.best
+
+    def _initial(self) -> tuple[TrainState, Best | None]:
+        weights_key, noise_key = jax.random.split(jax.random.key(self.task.seed))
+        weights = self.models.initialise(weights_key, self.folds)
+        memory = self.models.each(self.optimizer.init)(weights.params)
+        best = Best(
+            weights, jnp.full(self.models.shape, -jnp.inf, jnp.float32), jnp.zeros(self.models.shape, jnp.int32)
+        )
+        return TrainState(weights, memory, noise_key, jnp.zeros((), jnp.int32)), best if self.task.select else None
+
+    def _resume(self, checkpoints: Checkpoints) -> tuple[TrainState, Best | None]:
+        if checkpoints.latest is None:
+            return jax.jit(self._initial, out_shardings=self._shardings)()
+        items = checkpoints.restore(checkpoint_items(*self.shapes))
+        return TrainState(items["weights"], **items["progress"]), items.get("best")
+
+    def _open_log(self, stack: contextlib.ExitStack, folder: RunFolder, start: int) -> None:
+        log = MetricsLog(folder, start, tensorboard=self.task.tensorboard)
+        self._log = stack.enter_context(contextlib.closing(log))
+
+    def _batches(self, start: int) -> Generator[tuple[int, Any], None, None]:
+        """Each remaining step's number and batch, on the devices. It times the steps and the wait for data."""
+        task, rows = self.task, self.devices.local_rows(self.task.batch_size)
+        streams = [
+            ShuffledBatches(fold.train, task.batch_size, (task.seed, number), task.augmentation())
+            for number, fold in enumerate(self.folds)
+        ]
+        ahead = prefetch(lambda n: [stream.read(n, rows) for stream in streams], range(start, task.steps), task.workers)
+        began, waited = 0.0, 0.0
+        for count in range(task.steps - start):
+            asked = time.perf_counter()
+            batch = self.devices.put_batch(next(ahead), task.batch_size)
+            if count <= 2:  # the first steps compile
+                began = time.perf_counter()
+            else:
+                now = time.perf_counter()
+                waited += now - asked
+                self.timing = {
+                    "seconds_per_step": (now - began) / (count - 2),
+                    "data_wait_share": waited / (now - began),
+                }
+            yield start + count + 1, batch
+
+    def _validate(self, step: int) -> dict[str, float]:
+        """Score the validation data, and keep the weights of each model that has never done better."""
+        values = self.scorer.values(self.state.weights, [fold.validation for fold in self.folds])
+        scores = [self.scorer.scores(model) for model in values]
+        if self.task.select:
+            name, sign = self.task.select.removeprefix("-"), -1 if self.task.select.startswith("-") else 1
+            if name not in scores[0]:
+                raise InputError(f"select names {name!r}, but the scores are {', '.join(scores[0])}")
+            merit = np.reshape([sign * model[name] for model in scores], self.models.shape).astype(np.float32)
+            self.best = self._keep_better(self.best, Best(self.state.weights, merit, np.int32(step)))  # type: ignore[arg-type]
+        return {f"validation_{name}": float(np.mean([model[name] for model in scores])) for name in scores[0]}
+
+    def _better_of(self, old: Best, new: Best) -> Best:
+        better = (new.merit >= old.merit) | (old.step == 0)
+        merit = jnp.fmax(new.merit, old.merit)
+        return Best(self.models.where(better, new.weights, old.weights), merit, jnp.where(better, new.step, old.step))
+
+
+def checkpoint_items(state: TrainState, best: Best | None) -> dict[str, Any]:
+    """The items of a checkpoint. Weights stand alone, so that they load without the optimiser."""
+    progress = state._asdict()
+    return {"weights": progress.pop("weights"), "progress": progress, **({} if best is None else {"best": best})}
+
+
+def _require_finite(row: dict[str, Any], saved: int | None) -> None:
+    for name in ("loss", "gradient_norm"):
+        if not math.isfinite(row[name]):
+            kept = "No checkpoint was saved yet" if saved is None else f"The checkpoint of step {saved} is kept"
+            raise TrainingError(
+                f"the {name.replace('_', ' ')} is {row[name]} at step {row['step']}. {kept}. "
+                "Try a lower learning rate or a smaller descent step, and check the data for NaN."
+            )
+
+
+def _progress_bar(folder: RunFolder, start: int, steps: int) -> tqdm:
+    interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10.0  # a log file keeps every line
+    quiet = not is_first_host() or start == steps
+    return tqdm(desc=folder.path.name, initial=start, total=steps, unit="step", mininterval=interval, disable=quiet)

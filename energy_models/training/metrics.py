@@ -1,0 +1,80 @@
+"""`metrics.jsonl`, with one line for each step, and its copy for TensorBoard."""
+
+import json
+import os
+import time
+from typing import Any
+
+from energy_models.errors import InputError, TrainingError
+from energy_models.training.folder import RunFolder, to_json
+
+METRICS_FILE = "metrics.jsonl"
+_SECONDS_BETWEEN_APPENDS = 2.0
+
+
+def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
+    """The rows so far. A line that a dying job left unfinished is passed over."""
+    path = folder.path / METRICS_FILE
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            rows.append(row)
+    return rows
+
+
+class MetricsLog:
+    """The log of a run that goes on from step `start`. Rows after that are dropped, as they will come again."""
+
+    def __init__(self, folder: RunFolder, start: int, *, tensorboard: bool) -> None:
+        self._folder, self._flushed_at = folder, time.monotonic()
+        self._board = _open_tensorboard(folder, start) if tensorboard else None
+        self._unwritten = [to_json(row) + "\n" for row in read_metrics(folder) if row["step"] <= start]
+        self._rewrite()
+
+    def add(self, row: dict[str, Any]) -> None:
+        """Log one step."""
+        self._unwritten.append(to_json(row) + "\n")
+        if self._board is not None:
+            for name in row.keys() - {"step"}:
+                self._board.add_scalar(name, row[name], row["step"])
+        if not self._folder.remote and time.monotonic() > self._flushed_at + _SECONDS_BETWEEN_APPENDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Make the rows durable. This comes before each checkpoint, so that none is ever missing."""
+        self._flushed_at = time.monotonic()
+        if self._board is not None:
+            self._board.flush()
+        if self._folder.remote:
+            return self._rewrite()
+        path = self._folder.path / METRICS_FILE
+        try:
+            with open(path, "a", encoding="utf-8") as file:
+                file.writelines(self._unwritten)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise TrainingError(f"cannot write {path}: {error}") from error
+        self._unwritten.clear()
+
+    def close(self) -> None:
+        """Release TensorBoard's writer."""
+        if self._board is not None:
+            self._board.close()
+
+    def _rewrite(self) -> None:
+        self._folder.write(METRICS_FILE, "".join(self._unwritten))
+        if not self._folder.remote:  # an object store gets the whole file each time
+            self._unwritten.clear()
+
+
+def _open_tensorboard(folder: RunFolder, start: int) -> Any:
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError:
+        raise InputError("--tensorboard needs tensorboardX: pip install tensorboardX") from None
+    return SummaryWriter(str(folder.path / "tensorboard"), purge_step=start + 1)

@@ -1,0 +1,109 @@
+"""A task's models as flat dicts of arrays, which is what is optimised, sharded and stored."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from energy_models.errors import InputError
+from energy_models.training.task import Facts, Fold, Task
+
+
+class Weights(NamedTuple):
+    """A model's arrays by dotted path: those that the optimiser moves, and the others."""
+
+    params: dict[str, Array]
+    state: dict[str, Array]
+
+
+class Models:
+    """The models of a run: one for each fold and candidate.
+
+    Several train side by side under `vmap`, their arrays stacked on a leading axis with the
+    candidates of a fold together. A lone model's arrays have no such axis.
+    """
+
+    def __init__(self, task: Task, facts: Facts, folds: int) -> None:
+        self.task, self.facts, self.folds = task, facts, folds
+        self.candidates = list(task.candidates())
+        self.count = folds * len(self.candidates)
+        self.shape = () if self.count == 1 else (self.count,)
+        if len(self.candidates) > 1 and task.select is None:
+            raise InputError("a task with several candidates needs `select`, the validation score to choose by")
+        abstract = nnx.eval_shape(lambda: task.build(facts, nnx.Rngs(0)))
+        self._graph, *self._templates = nnx.split(abstract, nnx.Param, ...)
+        self.one = self.split(abstract)
+        self.parameters = sum(math.prod(value.shape) for value in self.one.params.values())
+        self.split_axes = {
+            ".".join(map(str, path)): variable.split_axis + len(self.shape)
+            for path, variable in nnx.to_flat_state(self._templates[0])
+            if hasattr(variable, "split_axis")
+        }
+
+    def split(self, model: nnx.Module) -> Weights:
+        """One model's arrays."""
+        return Weights(*map(_by_path, nnx.split(model, nnx.Param, ...)[1:]))
+
+    def merge(self, weights: Weights, *, training: bool = False) -> Any:
+        """The model that has these arrays."""
+        states = [
+            jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in _by_path(template)])
+            for template, arrays in zip(self._templates, weights, strict=True)
+        ]
+        model = nnx.merge(self._graph, *states)
+        if not training:
+            model.eval()
+        return model
+
+    def initialise(self, key: PRNGKeyArray, folds: Sequence[Fold]) -> Weights:
+        """Fresh weights. The candidates of a fold start from the same random numbers."""
+
+        def build(key: PRNGKeyArray, inputs: dict[str, Any]) -> Weights:
+            return self.split(self.task.build(self.facts, nnx.Rngs(key), **inputs))
+
+        inputs = [{**fold.inputs, **candidate} for fold in folds for candidate in self.candidates]
+        if not self.shape:
+            return build(key, inputs[0])
+        keys = self.by_model(jax.random.split(key, self.folds))
+        return jax.vmap(build)(keys, jax.tree.map(lambda *values: np.stack(values), *inputs))
+
+    def each(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of one model's values, applied to all."""
+        return jax.vmap(fn) if self.shape else fn
+
+    def by_model(self, by_fold: Any) -> Any:
+        """Values with a leading axis of folds, as `each` takes them."""
+        index = np.repeat(np.arange(self.folds), len(self.candidates)) if self.shape else 0
+        return jax.tree.map(lambda values: values[index], by_fold)
+
+    def pick(self, weights: Weights, index: int) -> Weights:
+        """One model's weights, from those of all."""
+        return jax.tree.map(lambda values: values[index], weights) if self.shape else weights
+
+    def chosen(self, merit: np.ndarray | None) -> np.ndarray:
+        """For each fold, the index of the model with the highest merit."""
+        first = np.arange(self.folds) * len(self.candidates)
+        return first if merit is None else first + np.reshape(merit, (self.folds, -1)).argmax(-1)
+
+    @functools.cached_property
+    def abstract(self) -> Weights:
+        """The shapes of all the weights."""
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((*self.shape, *a.shape), a.dtype), self.one)
+
+    def where(self, better: Array, new: Weights, old: Weights) -> Weights:
+        """`new` for the models that are `better`, and `old` for the rest."""
+        return self.each(lambda flag, *both: jax.tree.map(functools.partial(jnp.where, flag), *both))(better, new, old)
+
+
+def _by_path(state: nnx.State) -> dict[str, Any]:
+    # Only the keys of containers count, so names do not depend on how Flax wraps a value.
+    return {
+        ".".join(str(key.key) for key in path if isinstance(key, jax.tree_util.DictKey)): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }

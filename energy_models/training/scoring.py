@@ -1,0 +1,85 @@
+"""Scoring a run's models on held-out data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from energy_models.data import take
+from energy_models.data.batches import prefetch
+from energy_models.errors import InputError
+from energy_models.training.devices import Devices
+from energy_models.training.models import Models, Weights
+from energy_models.training.step import check_descents
+from energy_models.training.task import Scores
+
+Values = dict[str, np.ndarray]
+_VERDICT = ("rose", "worst_rise")
+
+
+def example_keys(places: Int[Any, " B"]) -> PRNGKeyArray:
+    """The key of the examples at these places in a split: the same for every model, seed and baseline."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), places)
+
+
+class Scorer:
+    """Runs `Task.score` over whole splits, on all devices and at the highest matmul precision."""
+
+    def __init__(self, models: Models, devices: Devices) -> None:
+        self.models, self.devices = models, devices
+        share = -(-models.task.batch_size // models.task.accumulate // devices.replicas)
+        self.batch_size = share * devices.replicas
+        self._score = jax.jit(self._score_batch, out_shardings=devices.replicated)
+
+    def values(self, weights: Weights, sources: Sequence[Any]) -> list[Values]:
+        """For each model, what `Task.score` gives for each example of its fold's source."""
+        models, size, rows = self.models, self.batch_size, self.devices.local_rows(self.batch_size)
+        if not all(map(len, sources)):
+            raise InputError("a validation or test split has no examples")
+
+        def read(start: int) -> list[Any]:
+            # The last example fills the last batch, and is dropped below.
+            places = [np.minimum(start + rows, len(source) - 1) for source in sources]
+            return [(take(source, at), at) for source, at in zip(sources, places, strict=True)]
+
+        batches = prefetch(read, range(0, max(map(len, sources)), size), models.task.workers)
+        parts = [jax.device_get(self._score(weights, *self.devices.put_batch(batch, size))) for batch in batches]
+        joined = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1), *parts)
+        counts = np.repeat([len(source) for source in sources], len(models.candidates))
+        return [{name: values[i, :count] for name, values in joined.items()} for i, count in enumerate(counts)]
+
+    def scores(self, values: Values) -> Scores:
+        """One model's scores."""
+        return self.models.task.summarise({name: value for name, value in values.items() if name not in _VERDICT})
+
+    def _score_batch(self, weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
+        models = self.models
+
+        def score(weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
+            with jax.default_matmul_precision("highest"):
+                values = models.task.score(models.merge(weights), batch, example_keys(places))
+            return check_descents(values, leading_axes=1)
+
+        values = models.each(score)(weights, *models.by_model((batch, places)))
+        return values if models.shape else jax.tree.map(lambda a: a[None], values)
+
+
+def over_folds(scores: Sequence[Mapping[str, float]]) -> Scores:
+    """The mean of each score, and for several folds its sample deviation as NAME_std."""
+    summary = {}
+    for name in scores[0]:
+        values = [fold[name] for fold in scores]
+        summary[name] = float(np.mean(values))
+        if len(scores) > 1:
+            summary[f"{name}_std"] = float(np.std(values, ddof=1))
+    return summary
+
+
+def descent_verdict(values: Sequence[Values]) -> dict[str, Any] | None:
+    """How many examples' energies rose by more than rounding, and the worst; None without a descent."""
+    if "rose" not in values[0]:
+        return None
+    rose, worst = (np.concatenate([fold[name] for fold in values]) for name in _VERDICT)
+    return {"examples": len(rose), "rose": int(rose.sum()), "worst_rise": float(worst.max())}

@@ -1,0 +1,82 @@
+"""One update of all of a run's models, as a pure function."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from energy_models.core.checks import check_monotone
+from energy_models.core.result import Descent
+from energy_models.training.models import Models, Weights
+from energy_models.training.task import with_metrics
+
+
+class TrainState(NamedTuple):
+    """All that an update changes. The step number also fixes the place in the data."""
+
+    weights: Weights
+    optimizer: optax.OptState
+    key: PRNGKeyArray
+    step: Int[Array, ""]
+
+
+def train_step(
+    models: Models, optimizer: optax.GradientTransformation, state: TrainState, batch: PyTree
+) -> tuple[TrainState, dict[str, Array]]:
+    """The next state and the step's metrics. `batch` has the axes (folds, examples, ...)."""
+
+    def update(weights: Weights, memory: optax.OptState, batch: PyTree, key: PRNGKeyArray) -> Any:
+        gradient, model_state, metrics = _gradient(models, weights, batch, key)
+        updates, memory = optimizer.update(gradient, memory, weights.params)
+        params: Any = optax.apply_updates(weights.params, updates)
+        return Weights(params, model_state), memory, {**metrics, "gradient_norm": optax.tree.norm(gradient)}
+
+    keys = jax.random.split(jax.random.fold_in(state.key, state.step), models.folds)
+    weights, memory, metrics = models.each(update)(state.weights, state.optimizer, *models.by_model((batch, keys)))
+    return TrainState(weights, memory, state.key, state.step + 1), _combine(metrics)
+
+
+def check_descents(values: Mapping[str, Any], leading_axes: int) -> dict[str, Array]:
+    """Replace the `Descent`s in a dict by "rose" and "worst_rise", reduced to their leading axes."""
+    checked = {name: value for name, value in values.items() if not isinstance(value, Descent)}
+    for run in (value for value in values.values() if isinstance(value, Descent)):
+        verdict = check_monotone(run)
+        rest = range(leading_axes, verdict.ok.ndim)
+        worst = jnp.where(verdict.ok, 0, verdict.worst_rise).max(rest)
+        checked["rose"] = checked.get("rose", False) | ~verdict.ok.all(rest)
+        checked["worst_rise"] = jnp.maximum(checked.get("worst_rise", 0), worst)
+    return checked
+
+
+def _gradient(models: Models, weights: Weights, batch: PyTree, key: PRNGKeyArray) -> tuple[Any, Any, dict[str, Array]]:
+    """The mean gradient over the parts of a batch, the model's new state, and the metrics."""
+
+    def loss(params: Any, state: Any, part: PyTree, key: PRNGKeyArray) -> tuple[Array, Any]:
+        model = models.merge(Weights(params, state), training=True)
+        value, metrics = with_metrics(models.task.loss(model, part, key))
+        metrics = check_descents(jax.lax.stop_gradient(metrics), leading_axes=1)
+        return value, (models.split(model).state, _combine({**metrics, "loss": value}))
+
+    gradient_of, parts = jax.grad(loss, has_aux=True), models.task.accumulate
+    if parts == 1:
+        gradient, (state, metrics) = gradient_of(*weights, batch, key)
+        return gradient, state, metrics
+
+    def add_part(carry: Any, inputs: Any) -> Any:
+        total, state = carry
+        gradient, (state, metrics) = gradient_of(weights.params, state, *inputs)
+        return (optax.tree.add_scale(total, 1 / parts, gradient), state), metrics
+
+    # Each part takes every k-th row, so that it spans all devices.
+    batch = jax.tree.map(lambda a: a.reshape(-1, parts, *a.shape[1:]).swapaxes(0, 1), batch)
+    start = (optax.tree.zeros_like(weights.params), weights.state)
+    (gradient, state), metrics = jax.lax.scan(add_part, start, (batch, jax.random.split(key, parts)))
+    return gradient, state, _combine(metrics)
+
+
+def _combine(metrics: Mapping[str, Array]) -> dict[str, Array]:
+    reductions: dict[str, Any] = {"rose": jnp.sum, "worst_rise": jnp.max}
+    return {name: reductions.get(name, jnp.mean)(value) for name, value in metrics.items()}

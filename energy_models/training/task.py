@@ -1,0 +1,172 @@
+"""What the training loop needs to know about an experiment."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from energy_models.data import Dataset, open_images, take
+from energy_models.data.batches import Augmentation, at_most, hold_out
+from energy_models.errors import InputError
+from energy_models.training.optimizer import AdamW
+from energy_models.training.settings import require_range
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Facts = dict[str, Any]
+Scores = dict[str, float]
+
+FREE_SETTINGS = frozenset({"data", "steps", "checkpoint_every", "model_shards", "workers", "tensorboard"})
+"""Those that may differ when a run resumes. The data is compared by its digest, and steps may only grow."""
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One division of the data into indexable sources. `inputs` are arrays for this fold's `Task.build`."""
+
+    train: Any
+    validation: Any
+    test: Any
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """An experiment. Subclass it as a frozen dataclass and write `build` and `loss`; the rest is optional.
+
+    The fields are the settings: they go to `config.toml`, and become flags on the command line.
+    """
+
+    name: ClassVar[str | None] = None
+    """A built-in task's name. Any other is known as "module:Class"."""
+    select: ClassVar[str | None] = None
+    """A validation score to maximise, or with a leading "-" to minimise. The weights that were best
+    by it are kept, and it picks among `candidates`. Without it the last weights are kept."""
+
+    data: str | None = None
+    """A path, or tfds:NAME."""
+    steps: int = 1000
+    """Optimiser updates. A larger number extends a finished run."""
+    batch_size: int = 32
+    """Examples per update, over all devices and hosts."""
+    seed: int = 0
+    """For the initial weights, the order of the data and all noise."""
+    optimizer: AdamW = field(default_factory=AdamW)
+    accumulate: int = 1
+    """Compute each batch in this many parts, to save memory."""
+    eval_every: int = 500
+    """Steps between scores on the validation data."""
+    eval_examples: int = 0
+    """The most validation and test examples to score; 0 for all."""
+    checkpoint_every: int = 500
+    """Steps between checkpoints."""
+    model_shards: int = 1
+    """Devices over which heads and memories are spread. The others share the batch."""
+    workers: int = 2
+    """Threads that read and augment ahead of the device."""
+    tensorboard: bool = False
+    """Also log for TensorBoard, which needs the extra of that name."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "steps batch_size accumulate eval_every checkpoint_every model_shards workers", 1)
+        require_range(self, "eval_examples", 0)
+        require_range(self, "seed", 0, 2**31 - 1)
+        if self.batch_size % self.accumulate:
+            raise InputError(f"accumulate must divide batch_size, {self.batch_size}, got {self.accumulate}")
+
+    def build(self, facts: Facts, rngs: nnx.Rngs) -> nnx.Module:
+        """A new model. `Fold.inputs` and a candidate's values come as further keywords, which need defaults."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method build(self, facts, rngs)")
+
+    def loss(self, model: Any, batch: Any, key: PRNGKeyArray) -> Array | tuple[Array, dict[str, Any]]:
+        """The batch's mean loss, alone or with a dict of metrics. A `Descent` among those is checked."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method loss(self, model, batch, key)")
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        """The data that `self.data` names. `facts` are given when it must fit a trained model."""
+        if self.data is None:
+            raise InputError("this task has no data of its own: pass --data, or give em.fit a source")
+        return open_images(self.data)
+
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        """The folds, whose models train side by side. By default one, from the data's own splits.
+
+        A missing test or validation split is a tenth of the training data, up to 1,000 examples.
+        """
+        splits: dict[str, Any] = dict(data.splits)
+        for name in ("test", "validation"):
+            if name not in splits:
+                count = len(splits["train"])
+                if count < 2:
+                    raise InputError(f"the data has too few examples to hold out a {name} split")
+                splits["train"], splits[name] = hold_out(splits["train"], min(max(count // 10, 1), 1000))
+        return [Fold(splits["train"], *(at_most(splits[name], self.eval_examples) for name in ("validation", "test")))]
+
+    def describe(self, data: Dataset, fold: Fold) -> Facts:
+        """What `build` must know about the data, as JSON. It is stored, so a run loads without its data."""
+        shape = jax.tree.map(lambda values: list(values.shape[1:]), take(fold.train, np.arange(1)))
+        return {"shape": shape, "classes": list(data.classes)}
+
+    def candidates(self) -> Sequence[Mapping[str, float]]:
+        """Values for `build` to try side by side on every fold. `select` picks one for each fold."""
+        return [{}]
+
+    def augmentation(self) -> Augmentation | None:
+        """A random change to a training example, `fn(example, numpy_generator)`, run ahead of the device."""
+        return None
+
+    def score(self, model: Any, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
+        """Arrays with one entry per example, for `summarise`, and any `Descent`s to check.
+
+        `keys` has one key per example, the same in every run. The default is each example's loss and metrics.
+        """
+
+        def one(model: Any, example: Any, key: PRNGKeyArray) -> dict[str, Any]:
+            loss, metrics = with_metrics(self.loss(model, jax.tree.map(lambda a: a[None], example), key))
+            return {"loss": loss, **metrics}
+
+        # Each example gets its own copy of the model, whose state its loss may change.
+        graph, state = nnx.split(model)
+        return jax.vmap(lambda *inputs: one(nnx.merge(graph, state, copy=True), *inputs))(batch, keys)
+
+    def summarise(self, values: Mapping[str, np.ndarray]) -> Scores:
+        """A split's scores from what `score` gave for all its examples. By default, the means."""
+        return {name: float(np.mean(value, dtype=float)) for name, value in values.items()}
+
+    def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
+        """The test scores of methods that need no training loop."""
+        return {}
+
+    def rivals(self) -> Mapping[str, "Task"]:
+        """Baselines that need training. Each gets the same data, and a run folder under `baselines/`."""
+        return {}
+
+    def study(self, model: Any, fold: Fold) -> Mapping[str, Any]:
+        """Further entries for `results.json`, from the first fold's model."""
+        return {}
+
+    def figures(self, model: Any, fold: Fold) -> Mapping[str, "Figure"]:
+        """Figures of the first fold's model, by file name. A figure's label is its caption in the report."""
+        return {}
+
+
+def task_name(task: Task) -> str:
+    """The name under which a run records its task. A subclass does not inherit a built-in name."""
+    kind = type(task)
+    return vars(kind).get("name") or f"{kind.__module__}:{kind.__qualname__}"
+
+
+def with_metrics(result: Any) -> tuple[Array, dict[str, Any]]:
+    """What `Task.loss` returned, as a scalar and a dict."""
+    loss, metrics = result if isinstance(result, tuple) else (result, {})
+    if np.shape(loss) != () or not isinstance(metrics, Mapping):
+        raise InputError(
+            "loss must return a scalar, or a scalar and a dict of metrics, "
+            f"got shape {np.shape(loss)} and {type(metrics).__name__}"
+        )
+    return loss, dict(metrics)
