@@ -125,7 +125,9 @@ def assert_bounded_below(
 
     def rays(start: Array) -> tuple[Array, Array, Array]:
         run = descend(energy, unflatten(start), steps=30, step=Backtracking(0.1, max_step=100.0), **options)
-        directions = jnp.stack([start, ravel_pytree(run.state)[0]])
+        end = ravel_pytree(run.state)[0]
+        # A valley along an axis is too narrow for a ray that is only nearly in it.
+        directions = jnp.stack([start, end, jnp.where(jnp.abs(end) > 0.1 * jnp.abs(end).max(), end, 0)])
         directions /= jnp.maximum(jnp.abs(directions).max(-1, keepdims=True), 1e-30)
         states = (directions[:, None] * radii[:, None]).astype(flat.dtype)
         points = jax.vmap(jax.vmap(lambda x: problem.at(unflatten(x), gradient=False)))(states)

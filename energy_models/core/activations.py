@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from energy_models.core.compilation import as_argument
 from energy_models.core.validation import require_positive_number
 
 
@@ -48,6 +49,7 @@ class LayerNorm:
     def __post_init__(self) -> None:
         require_positive_number("LayerNorm's gamma", self.gamma)
         require_positive_number("LayerNorm's eps", self.eps, or_zero=True)
+        vars(self).update(gamma=as_argument(self.gamma))
 
     def __call__(self, x: PyTree) -> PyTree:
         def normalise(tokens: Array) -> Array:
@@ -102,9 +104,10 @@ class Layered:
     """One activation for each part of a state, given as a pytree prefix in which None is the identity."""
 
     def __init__(self, activations: PyTree) -> None:
+        self._structure: Any
         parts, self._structure = jax.tree.flatten(activations, is_leaf=lambda a: a is None or callable(a))
         self.parts = [Identity() if part is None else part for part in parts]
-        if not all(map(callable, self.parts)):
+        if not all(callable(part) and not isinstance(part, type) for part in self.parts):
             raise TypeError(
                 f"activation must be em.LayerNorm(...), em.Lagrangian(fn), or a pytree of them, got {activations!r}"
             )

@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from energy_models.core.activations import widen
+from energy_models.core.compilation import as_argument
 from energy_models.core.problem import Point, Problem
 from energy_models.core.result import Status
 from energy_models.core.rules import Step
@@ -51,12 +52,13 @@ class Backtracking:
 
     initial: Float[ArrayLike, ""] = 1.0
     _: KW_ONLY
-    max_step: Float[ArrayLike, ""] = 1e6
+    max_step: Float[ArrayLike, ""] = 1e8
     promises_descent = True
 
     def __post_init__(self) -> None:
         require_positive_number("Backtracking's initial step", self.initial)
         require_positive_number("Backtracking's max_step", self.max_step)
+        vars(self).update(initial=as_argument(self.initial))
 
     def init(self, problem: Problem, x: PyTree) -> Float[Array, "*groups"]:
         return jnp.full(problem.examples.shape, self.initial, problem.dtype)

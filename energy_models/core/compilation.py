@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -30,6 +31,14 @@ def call_compiled(fn: Callable[[], Result]) -> Result:
     differentiable = any(isinstance(const, jax.core.Tracer) for const in traced.consts)
     program = _Program(_fingerprint(traced.jaxpr, differentiable), traced.jaxpr)
     return jax.tree.unflatten(jax.tree.structure(shapes), _compile(program)(traced.consts))
+
+
+def as_argument(value: Any) -> Any:
+    """A float as an array, so that another value does not make another program."""
+    if isinstance(value, float | np.floating):
+        with jax.ensure_compile_time_eval():  # still a known value, for the energy's own checks
+            return jnp.asarray(float(value))
+    return value
 
 
 def trace(fn: Callable[..., Result], *args: Any) -> tuple[Callable[..., Result], Result]:

@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from energy_models.core.compilation import call_compiled
+from energy_models.core.compilation import as_argument, call_compiled
 from energy_models.core.groups import Groups
 from energy_models.core.loop import Loop
 from energy_models.core.problem import Energy, Problem
@@ -80,14 +79,6 @@ def descend(
         return Loop(problem, rule, int(steps), tol, key, record, edit, recompute).run(x0)
 
     return call_compiled(run)
-
-
-def as_argument(value: Any) -> Any:
-    """A float as an array, so that another value does not make another program."""
-    if isinstance(value, float | np.floating):
-        with jax.ensure_compile_time_eval():  # still a known value, for the energy's own checks
-            return jnp.asarray(float(value))
-    return value
 
 
 def as_state(x0: PyTree) -> PyTree:

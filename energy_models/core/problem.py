@@ -146,7 +146,7 @@ class Problem:
             terms = {**terms, "legendre": inner - lagrangian}
             sizes += [jnp.abs(inner), jnp.abs(lagrangian)]
         energy = jnp.asarray(sum(terms.values()))
-        return Point(x, g, energy, terms, gradient, jax.lax.stop_gradient(sum(sizes)).astype(energy.dtype))
+        return Point(x, g, energy, terms, gradient, jax.lax.stop_gradient(jnp.asarray(sum(sizes), energy.dtype)))
 
 
 def require_like(what: str, value: PyTree, state: PyTree) -> None:
@@ -181,6 +181,7 @@ def _broadcast_clamp(clamp: PyTree, x: PyTree) -> PyTree:
                 "to fix whole tokens, pass mask[:, None]"
             ) from None
 
+    structure: Any
     masks, structure = jax.tree.flatten(clamp)
     try:
         parts = structure.flatten_up_to(x)

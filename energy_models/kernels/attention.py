@@ -61,7 +61,8 @@ def _summed(q: Heads, k: Heads, seen: Visibility, block: int | None) -> Float[Ar
 
 @_summed.defjvp
 def _(block: int | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    rows, grad_q, grad_k = _sweep(*primals, block)
+    q, k, seen = primals
+    rows, grad_q, grad_k = _sweep(q, k, seen, block)
     return rows.sum(-1), jnp.sum(grad_q * tangents[0], (1, 2)) + jnp.sum(grad_k * tangents[1], (1, 2))
 
 
@@ -107,12 +108,14 @@ def _blockwise(q: Heads, k: Heads, seen: Visibility, block: int) -> tuple[Float[
     def one_head(head: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         queries, keys = head
 
-        def one_block(grad_k: Array, inputs: tuple[Array, Visibility]) -> tuple[Array, tuple[Array, Array]]:
+        def one_block(grad_k: Array, inputs: tuple[Array, Visibility]) -> Any:
             rows, grad_q, part = attend(inputs[0], keys, inputs[1]._replace(valid_keys=seen.valid_keys))
             return grad_k + part, (rows, grad_q)
 
         zeros = jnp.zeros_like(keys, jnp.result_type(keys, jnp.float32))
-        grad_k, (rows, grad_q) = jax.lax.scan(one_block, zeros, (split(queries), seen_by_block))
+        by_block: Any
+        grad_k, by_block = jax.lax.scan(one_block, zeros, (split(queries), seen_by_block))
+        rows, grad_q = by_block
         return rows.reshape(-1)[:tokens], grad_q.reshape(blocks * size, -1)[:tokens], grad_k
 
     return jax.lax.map(one_head, (q, k))

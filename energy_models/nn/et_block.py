@@ -49,7 +49,7 @@ class ETBlock(nnx.Module):
         dtype: The type of the energies' matrix products, say bfloat16. Sums stay in float32.
         param_dtype: The type of the parameters.
         recompute: Recompute each step in the backward pass, to save memory.
-        rngs: For the initial weights: normal, with deviation 0.02.
+        rngs: For the initial weights: normal, with deviation 1/√D for attention and half that for memories.
     """
 
     def __init__(
@@ -88,17 +88,17 @@ class ETBlock(nnx.Module):
         self.key_term, self.param_dtype = key_term, param_dtype
         self.self_attention, self.memory, self.dtype, self.recompute = (self_attention, memory, dtype, recompute)
 
-        def normal(*shape: int) -> nnx.Param:
+        def normal(scale: float, *shape: int) -> nnx.Param:
             # Heads and memories are independent, so training may spread them over devices.
-            return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, param_dtype), split_axis=0)
+            return nnx.Param(scale / dim**0.5 * jax.random.normal(rngs.params(), shape, param_dtype), split_axis=0)
 
         def logarithm(value: float, *shape: int) -> nnx.Param:
             return nnx.Param(jnp.log(jnp.full(shape, value, param_dtype)))
 
-        self.wq = normal(heads, dim, head_dim) if heads else None
-        self.wk = normal(heads, dim, head_dim) if heads else None
+        self.wq = normal(1, heads, dim, head_dim) if heads else None
+        self.wk = normal(1, heads, dim, head_dim) if heads else None
         self.log_beta = logarithm(self.beta, heads) if heads and learn_beta else None
-        self.memories = normal(memories, dim) if memories else None
+        self.memories = normal(0.5, memories, dim) if memories else None
         self.log_memory_beta = logarithm(1.0) if memories and memory == "logsumexp" else None
         self.log_gamma = logarithm(1.0)
         self.delta = nnx.Param(jnp.zeros(dim, param_dtype))

@@ -49,14 +49,16 @@ class ImageCompleter(nnx.Module, Generic[Block]):
         self.mean, self.std = mean, std
         pixels, dtype = image_shape[2] * patch_size**2, block.param_dtype
 
-        def embedding(*shape: int) -> nnx.Param:
-            return nnx.Param(0.02 * jax.random.normal(rngs.params(), (*shape, block.dim), dtype))
+        def embedding(scale: float, *shape: int) -> nnx.Param:
+            return nnx.Param(scale * jax.random.normal(rngs.params(), (*shape, block.dim), dtype))
 
         self.encoder = nnx.Linear(pixels, block.dim, param_dtype=dtype, rngs=rngs)
-        self.cls_token, self.mask_token = embedding(), embedding()
-        self.positions = embedding(self.patches + 1)
+        self.cls_token, self.mask_token = embedding(0.02), embedding(0.02)
+        # Position is all that tells hidden patches apart, so it starts as large as a patch's code.
+        self.positions = embedding(1.0, self.patches + 1)
         self.block: Block = block
-        self.decoder = nnx.Linear(block.dim, pixels, param_dtype=dtype, rngs=rngs)
+        quiet = nnx.initializers.normal(0.1 / block.dim**0.5)
+        self.decoder = nnx.Linear(block.dim, pixels, kernel_init=quiet, param_dtype=dtype, rngs=rngs)
 
     def __call__(
         self, image: Float[Array, "height width C"], hidden: Bool[Array, " N"], **options: Any

@@ -53,9 +53,7 @@ class Comparison:
     def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
         folders = [RunFolder(path) for path in paths]
         names = [folder.path.name for folder in folders]
-        self._folders = dict(
-            zip(names if len(set(names)) == len(names) else map(os.fspath, paths), folders, strict=True)
-        )
+        self._folders = dict(zip(names if len(set(names)) == len(names) else map(str, paths), folders, strict=True))
         scores, configs = {}, {}
         for label, folder in self._folders.items():
             folder.manifest()

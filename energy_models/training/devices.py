@@ -80,7 +80,7 @@ class Devices:
 
 def start_jax(*, distributed: bool = False) -> None:
     """Set JAX up for a command: keep compiled programs on disk, and join the other hosts if asked."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "energy-models")
         with contextlib.suppress(OSError):  # a read-only home goes without
             os.makedirs(folder, exist_ok=True)

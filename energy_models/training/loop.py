@@ -81,7 +81,7 @@ class Trainer:
                 bar.update()
 
             def save(step: int) -> None:
-                on_first_host(lambda: (require_held(), self._log and self._log.flush()))
+                on_first_host(lambda: self._flush_log(require_held))
                 checkpoints.save(step, checkpoint_items(self.state, self.best))
 
             # A step's metrics and the hosts' wish to stop are read one step late, so the devices never idle.
@@ -125,6 +125,11 @@ class Trainer:
         log = MetricsLog(folder, start, tensorboard=self.task.tensorboard)
         self._log = stack.enter_context(contextlib.closing(log))
 
+    def _flush_log(self, require_held: Callable[[], None]) -> None:
+        require_held()
+        if self._log is not None:
+            self._log.flush()
+
     def _batches(self, start: int) -> Generator[tuple[int, Any], None, None]:
         """Each remaining step's number and batch, on the devices. It times the steps and the wait for data."""
         task, rows = self.task, self.devices.local_rows(self.task.batch_size)
@@ -132,11 +137,15 @@ class Trainer:
             ShuffledBatches(fold.train, task.batch_size, (task.seed, number), task.augmentation())
             for number, fold in enumerate(self.folds)
         ]
-        ahead = prefetch(lambda n: [stream.read(n, rows) for stream in streams], range(start, task.steps), task.workers)
+
+        def read(number: int) -> Any:
+            return self.devices.put_batch([stream.read(number, rows) for stream in streams], task.batch_size)
+
+        ahead = prefetch(read, range(start, task.steps), task.workers)
         began, waited = 0.0, 0.0
         for count in range(task.steps - start):
             asked = time.perf_counter()
-            batch = self.devices.put_batch(next(ahead), task.batch_size)
+            batch = next(ahead)
             if count <= 2:  # the first steps compile
                 began = time.perf_counter()
             else:

@@ -16,6 +16,7 @@ from PIL import Image
 from energy_models.core.checks import check_monotone
 from energy_models.data import read_image
 from energy_models.data.blobs import is_remote
+from energy_models.data.pixels import resized
 from energy_models.errors import InputError
 from energy_models.nn import ImageCompleter, patchify, random_patch_mask
 from energy_models.plot._axes import to_png
@@ -53,7 +54,7 @@ class Hiding:
         hidden = np.asarray(patchify((covered >= covered.max() / 2) & (covered > 0), model.patch_size)).any(-1)  # type: ignore[arg-type]
         if not hidden.any():
             raise InputError(f"{picture}: the box or mask hides nothing of the centre crop that the model sees.")
-        return hidden
+        return np.asarray(hidden)
 
     def _box(self, height: int, width: int, picture: str) -> Bool[np.ndarray, "H W"]:
         left, top, right, bottom = self.box or (0, 0, 0, 0)
@@ -92,7 +93,7 @@ def complete_pictures(
             paths["figure"].write_bytes(to_png(figures.completions(model, images, hidden, predictions, runs)))
         except OSError as error:
             raise InputError(f"{folder}: cannot be written to: {error}") from None
-        result = {"image": name, **{kind: str(path) for kind, path in paths.items()}}
+        result: dict[str, Any] = {"image": name, **{kind: str(path) for kind, path in paths.items()}}
         result |= {"hidden_patches": patches.sum(), "masked_mse": masked_mse(predictions, images, pixels)[0]}
         yield (result if runs is None else result | {"energy": runs.energy[0], "rose": not check_monotone(runs)})
 

@@ -43,15 +43,15 @@ class ImageModel:
     """The side of a patch. By default the one nearest to a quarter of the image, up to 16."""
     dim: int = 128
     """The width of a token."""
-    heads: int = 4
+    heads: int = 8
     """Attention heads; 0 leaves attention out of an ET."""
-    head_dim: int = 32
+    head_dim: int = 16
     """The width of a head."""
     memories: int = 256
     """An ET's memories, which 0 leaves out, or the width of a ViT's MLP."""
     steps: int = 4
     """An ET's descent steps, or a ViT's layers."""
-    step: float = 0.3
+    step: float = 0.5
     """The size of a descent step, or of the first one with backtracking."""
     backtracking: bool = False
     """Search for each step's size, so that the energy cannot rise."""
@@ -84,11 +84,11 @@ class ETImages(Task):
 
     name = "et-images"
 
-    steps: int = 3000
+    steps: int = 1800
     """Optimiser updates. A larger number extends a finished run."""
     eval_examples: int = 1000
     """The most validation and test images to score; 0 for all."""
-    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=3e-3))
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=6e-3))
     model: ImageModel = field(default_factory=ImageModel)
     image_size: int | None = None
     """Resize and crop to this square. By default images of one size keep it, and mixed ones get 64."""
@@ -98,7 +98,7 @@ class ETImages(Task):
     """Random changes to the training images."""
     hidden: float = 0.5
     """The share of the patches that are hidden."""
-    scored_visible: float = 0.05
+    scored_visible: float = 0.1
     """The share of the patches that are visible and yet count in the training loss."""
     probes: bool = False
     """Also score more descent steps than in training, and a linear classifier on the features."""

@@ -1,0 +1,132 @@
+import contextlib
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from PIL import Image
+
+os.environ["MPLBACKEND"] = "Agg"
+os.environ["NO_GCE_CHECK"] = "true"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Commands keep compiled programs here, not in the home folder."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def reference_dir():
+    return Path(__file__).parent / "reference"
+
+
+@pytest.fixture(scope="session")
+def reference(reference_dir):
+    """Loads a file of values that the authors' code computed."""
+    return lambda name: dict(np.load(reference_dir / f"{name}.npz"))
+
+
+@pytest.fixture(scope="session")
+def assert_close():
+    """The largest difference, over the expected array's largest entry, is at most `tolerance`."""
+
+    def check(actual, expected, tolerance=1e-10):
+        def one(actual, expected):
+            assert np.shape(actual) == np.shape(expected)
+            bound = tolerance * np.max(np.abs(expected), initial=0)
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, equal_nan=False)
+
+        jax.tree.map(one, actual, expected)
+
+    return check
+
+
+@pytest.fixture
+def compilations():
+    """A context that collects an entry for each program that XLA is asked to compile."""
+
+    @contextlib.contextmanager
+    def watch():
+        seen = []
+
+        def listen(event, duration, **details):
+            if event == "/jax/core/compile/backend_compile_duration":
+                seen.append(details.get("fun_name"))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return watch
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets, which are not part of the repository."""
+    if not os.environ.get("ENERGY_MODELS_DATA"):
+        pytest.skip("ENERGY_MODELS_DATA is not set")
+    return Path(os.environ["ENERGY_MODELS_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_tfds_dir(tmp_path_factory):
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
+
+    class TinyImages(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = {
+                "image": tfds.features.Image(shape=(8, 8, 3)),
+                "label": tfds.features.ClassLabel(names=["even", "odd"]),
+                "note": tfds.features.Text(),
+            }
+            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+        def _split_generators(self, dl_manager):
+            return {
+                "train": self._generate_examples(range(16), labelled=True),
+                "val": self._generate_examples(range(16, 20), labelled=False),
+                "test": self._generate_examples(range(20, 28), labelled=True),
+            }
+
+        def _generate_examples(self, levels, labelled):
+            for level in levels:
+                image = Image.fromarray(np.full((8, 8, 3), level, np.uint8))
+                yield level, {"image": image, "label": level % 2 if labelled else -1, "note": "unused"}
+
+    root = tmp_path_factory.mktemp("tfds")
+    offline = tfds.download.DownloadConfig(try_download_gcs=False)
+    TinyImages(data_dir=root, file_format="array_record").download_and_prepare(download_config=offline)
+    return root
+
+
+@pytest.fixture
+def tiny_tfds(tiny_tfds_dir, monkeypatch):
+    """The name of a prepared data set of 8 × 8 pictures, each of one level, labelled with its parity."""
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tiny_tfds_dir))
+    return "tfds:tiny_images"

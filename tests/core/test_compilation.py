@@ -1,0 +1,112 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import energy_models as em
+
+target = jnp.zeros(2)
+
+
+def global_energy(g):
+    return jnp.sum((g - target) ** 2) / 2
+
+
+def minimum(energy, **options):
+    return em.descend(energy, jnp.zeros(2), steps=1, step=1.0, **options).state.tolist()
+
+
+@pytest.mark.parametrize("batch", [lambda fn: fn, jax.vmap])
+@pytest.mark.parametrize("rule", [float, em.Backtracking])
+@pytest.mark.parametrize("tol", [None, 1e-3])
+def test_new_values_of_the_same_shapes_do_not_compile(rule, tol, batch, compilations, rng):
+    def call():
+        wq, wk, memories = (jnp.asarray(rng.normal(size=s), jnp.float32) for s in [(2, 6, 3), (2, 6, 3), (9, 6)])
+        x0 = rng.normal(size=(5, 6) if batch is not jax.vmap else (2, 5, 6))
+
+        def energy(g, beta):
+            return em.energies.attention(g, wq, wk, beta) + em.energies.dense_memory(g, memories)
+
+        options = {"step": rule(rng.uniform()), "activation": em.LayerNorm(1 + rng.uniform()), "args": (rng.uniform(),)}
+        return batch(lambda x: em.descend(energy, x, steps=7, tol=tol and tol * rng.uniform(), **options))(x0)
+
+    with compilations() as first:
+        before = call()
+    with compilations() as second:
+        after = call()
+    assert first
+    assert not second
+    assert not np.allclose(before.energy, after.energy)
+
+
+def test_a_rebound_global_changes_the_result(monkeypatch):
+    assert minimum(global_energy) == [0, 0]
+    for value in (jnp.array([1.0, 2.0]), np.array([3.0, 4.0]), 5.0, 6.0):
+        monkeypatch.setitem(globals(), "target", value)
+        assert minimum(global_energy) == np.broadcast_to(value, 2).tolist()
+
+
+def test_an_array_changed_in_place_changes_the_result():
+    centre = np.zeros(2, np.float32)
+    for value in (1, 2):
+        centre[:] = value
+        assert minimum(lambda g: jnp.sum((g - centre) ** 2) / 2) == [value, value]
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+def test_weights_inside_a_nested_jit_are_not_stale(convert):
+    for value in (1.0, 2.0):
+        centre = convert([value, value])
+        assert minimum(jax.jit(lambda g, c=centre: jnp.sum((g - c) ** 2) / 2)) == [value, value]
+
+
+def test_weights_inside_a_custom_derivative_are_not_stale():
+    def energy_with(scale):
+        cube = jax.custom_jvp(lambda g: scale * g**3)
+        cube.defjvp(lambda g, dg: (cube(*g), 3 * scale * g[0] ** 2 * dg[0]))
+        return lambda g: cube(g).sum()
+
+    for value in (1.0, 2.0):
+        energy = energy_with(jnp.full(2, value))
+        assert em.descend(energy, jnp.ones(2), steps=1, step=1.0).state.tolist() == [1 - 3 * value] * 2
+        slope = jax.grad(lambda x, e=energy: em.descend(e, x, steps=1).energy[0])(jnp.ones(2))
+        assert slope.tolist() == [3 * value] * 2
+
+
+def test_a_changed_step_rule_changes_the_result():
+    class Rule:
+        promises_descent, size = True, 1.0
+
+        def init(self, problem, x):
+            return None
+
+        def step(self, problem, point, carry, t, key):
+            return em.Step(problem.move(point, self.size), self.size)
+
+    rule = Rule()
+    for rule.size in (1.0, 2.0):
+        assert em.descend(jnp.sum, jnp.zeros(1), steps=1, step=rule).state == -rule.size
+
+
+def test_a_descent_runs_at_the_matmul_precision_in_force():
+    def program():
+        return jax.jit(lambda x: em.descend(lambda g: jnp.sum(g @ g), x, steps=2)).lower(jnp.eye(2)).as_text()
+
+    assert "HIGHEST" not in program()
+    with jax.default_matmul_precision("highest"):
+        assert "HIGHEST" in program()
+    assert "HIGHEST" not in program()
+
+
+def test_training_stores_states_and_not_the_insides_of_steps():
+    def bytes_used(steps, recompute):
+        def loss(memories, x):
+            options = {"steps": steps, "args": (memories,), "recompute": recompute}
+            return em.descend(em.energies.dense_memory, x, **options).state.sum()
+
+        compiled = jax.jit(jax.grad(loss)).lower(jnp.ones((512, 16)), jnp.ones((64, 16))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    state = 64 * 16 * 4
+    assert bytes_used(110, True) - bytes_used(10, True) <= 101 * state
+    assert bytes_used(110, False) > 10 * bytes_used(110, True)

@@ -1,0 +1,96 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import energy_models as em
+from energy_models.nn import ETBlock, Transformer
+
+
+class Anchor(nnx.Module):
+    def __init__(self):
+        self.centre = nnx.Param(jnp.ones(8))
+
+    def __call__(self, g):
+        return jnp.sum((g - self.centre[...]) ** 2)
+
+
+def block(**options):
+    return ETBlock(**{"dim": 8, "heads": 2, "steps": 3, "rngs": nnx.Rngs(0), **options})
+
+
+def test_the_authors_block(reference, assert_close, float64):
+    r = reference("et_block")
+    et = ETBlock(12, 3, 5, 24, param_dtype=jnp.float64, rngs=nnx.Rngs(0))
+    et.wq[...], et.wk[...], et.memories[...] = map(jnp.asarray, (r["wq"], r["wk"], r["xi"]))
+    et.log_gamma[...], et.delta[...] = jnp.log(r["gamma"]), jnp.asarray(r["delta"])
+    assert_close(et.energy(r["g0"]), {"attention": r["e_attention"], "memory": r["e_hopfield"]})
+    assert_close(et(r["x0"]), r["x_final"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"terms": {"anchor": Anchor()}},
+        {"memory": "logsumexp", "learn_beta": True, "self_attention": False},
+        {"memory": "gelu", "step": em.Backtracking(0.1)},
+        {"dtype": jnp.bfloat16, "heads": 0},
+        {"key_term": False, "memories": 0},
+    ],
+)
+def test_every_parameter_trains_and_every_term_has_a_curve(options, rng):
+    et, x = block(**options), rng.normal(size=(5, 8))
+    gradient = jax.jit(jax.grad(lambda et: jnp.sum(et(x) ** 2)))(et)
+    assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradient))
+    run = et.descend(x)
+    assert run.terms.keys() == et.energy(et.norm(x)).keys() >= options.get("terms", {}).keys()
+    assert run.promised == options.get("key_term", True)
+
+
+def test_training_cannot_make_the_gain_negative():
+    et = block()
+    for _ in range(5):
+        et = optax.tree.add_scale(et, -10.0, jax.grad(lambda et: et.norm.gamma)(et))
+    assert 0 < et.norm.gamma < 1e-3
+
+
+def test_without_the_key_term_the_update_is_ordinary_attention(rng, assert_close):
+    et, x = block(heads=1, memories=0, key_term=False, steps=1, step=1.0), rng.normal(size=(5, 8))
+
+    def by_hand(x):
+        q, k = et.norm(x) @ et.wq[0], et.norm(x) @ et.wk[0]
+        return x + jax.nn.softmax(q @ k.T / 8**0.5) @ k @ et.wq[0].T
+
+    assert_close(et(x), by_hand(x), 1e-5)
+    assert_close(jax.jacrev(et)(x), jax.jacrev(by_hand)(x), 1e-5)
+
+
+def test_padding_leaves_the_other_tokens_alone(rng, assert_close):
+    et, x = block(), rng.normal(size=(5, 8))
+    padded, alone = et.descend(x, valid=np.arange(5) < 3), et.descend(x[:3])
+    assert_close((padded.state[:3], padded.energy), (alone.state, alone.energy), 1e-5)
+
+
+@pytest.mark.parametrize("kind", [ETBlock, Transformer])
+def test_flops_agree_with_the_compiler(kind):
+    model = kind(256, 4, **{"steps" if kind is ETBlock else "depth": 1}, rngs=nnx.Rngs(0))
+    counted = jax.jit(lambda model, x: model(x)).lower(model, jnp.ones((128, 256))).cost_analysis()["flops"]
+    assert model.flops(128) == pytest.approx(counted, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"heads": 0, "memories": 0}, "needs an energy"),
+        ({"terms": {"memory": Anchor()}}, "'memory' is taken"),
+        ({"terms": {"mine": 3}}, "must be a module or function"),
+        ({"memory": "softmax"}, "memory must be one of"),
+        ({"beta": -1.0}, "beta must be finite and positive"),
+        ({"dim": 6}, r"x must have shape \(N, D=6\), got \(5, 8\)"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        block(**options)(jnp.ones((5, 8)))

@@ -1,0 +1,53 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import energy_models as em
+from energy_models.plot._axes import to_png
+
+
+@pytest.fixture
+def ax():
+    return Figure().add_subplot()
+
+
+def descend(step):
+    return em.descend(lambda g: {"bowl": g**2, "offset": 100.0}, 1.0, steps=3, step=step)
+
+
+def labels(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_labelled_runs_with_their_rises_marked(ax):
+    assert em.plot.energy({"_fine": descend(0.25), r"$\bad$": descend(1.5)}, relative=True, ax=ax) is ax
+    assert ax.lines[1].get_ydata().tolist() == [0, 3, 15, 63]
+    assert ax.collections[0].get_offsets().tolist() == [[1, 3], [2, 15], [3, 63]]
+    assert labels(ax) == ["_fine", r"\$\bad\$", "energy rose"]
+    assert to_png(ax.figure).startswith(b"\x89PNG")
+
+
+def test_a_batch_has_a_line_for_each_example_and_a_nan_is_marked(ax):
+    em.plot.energy(jax.vmap(descend)(jnp.array([0.1, 0.2, jnp.nan])), ax=ax)
+    assert len(ax.lines) == 3
+    assert ax.collections[0].get_offsets()[0].tolist() == [0, 101]
+
+
+def test_makes_its_own_axes_for_bare_curves():
+    ax = em.plot.energy([3.0, 2.0])
+    assert (ax.get_xlabel(), ax.get_ylabel(), len(ax.collections)) == ("step", "energy", 0)
+
+
+def test_terms(ax):
+    em.plot.terms(descend(0.25), ax=ax)
+    assert labels(ax) == ["total", "bowl", "offset"]
+
+
+def test_an_image_grid_shows_nan_as_hidden(ax):
+    images = np.zeros((1, 2, 3, 3, 1))
+    images[0, 1, 0, 0] = np.nan
+    drawn = em.plot.image_grid(images, ax=ax).images[0].get_array()
+    assert drawn[0, 0].tolist() == [0, 0, 0]
+    assert drawn[0, 4, 2] > drawn[0, 4, 0] > 0
