@@ -6,8 +6,9 @@ import re
 
 from etils import epath
 
-from energy_models.data import cifar, decoding, folders, idx, limits, npy, pets, pixels, tfds
+from energy_models.data import cifar, decoding, folders, idx, limits, matlab, npy, pets, pixels, tables, tfds
 from energy_models.data.archives import open_archive
+from energy_models.data.bags import open_bags
 from energy_models.data.blobs import Blob, decompressed, is_remote, open_blob
 from energy_models.data.files import Files, Folder
 from energy_models.data.pixels import Size
@@ -20,6 +21,10 @@ FASHION_MNIST_CLASSES = (
 PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 CIFAR_PICKLE = re.compile(r"(.*/)?(data_batch_\d|test_batch|train|test|.*\.pkl|.*\.pickle)")
 KNOWN_KINDS = "a folder, zip or tar of images, CIFAR binary, IDX, .npz, .npy or tfds:NAME"
+
+
+class _HoldsBags(InputError):
+    """Images were asked of a file in a format of bags."""
 
 
 def open_images(
@@ -61,7 +66,11 @@ def open_images(
 
 def open_any(source: str | os.PathLike[str]) -> Dataset:
     """Opens a source of whatever kind."""
-    return open_images(source)
+    try:
+        return open_images(source)
+    except _HoldsBags:
+        pass
+    return open_bags(source)
 
 
 def fashion_mnist(*, size: int | Size | None = None, channels: int | None = None) -> Dataset:
@@ -85,6 +94,10 @@ def _open_file(blob: Blob, size: Size | None, channels: int | None) -> Dataset:
         return idx.open_idx_file(blob, size, channels)
     if not head:
         raise InputError(f"{blob.name}: the file is empty.")
+    start = blob.read(0, tables.HEAD_BYTES)
+    if matlab.is_matlab(start) or tables.is_table(start):
+        what = "a MATLAB or HDF5 file" if matlab.is_matlab(start) else "a table"
+        raise _HoldsBags(f"{blob.name}: is {what}, not images. Bags are for open_bags and the tasks on bags.")
     if decoding.has_image_signature(head):
         raise InputError(f"{blob.name}: is one picture. Give the folder that holds the pictures.")
     raise InputError(f"{blob.name}: is damaged, or is not {KNOWN_KINDS}.")
