@@ -27,7 +27,7 @@ BAG_NAMES = (
 )
 LABEL_NAMES = (("label", "labels", "bag_label", "bag_labels", "instance_label", "class", "target"), ("y",))
 IDENTIFIER = re.compile(
-    r"(instance|inst|row|conformation)(id|name|index|idx|number|no)?|id|idx|index|unnamed\d+|level0"
+    r"(instance|inst|row|conformation)(id|name|index|idx|number|no)?|(patch|tile|segment)(id|name|index)|id|idx|index|unnamed\d+|level0"
 )
 NEGATIVE_WORDS = frozenset({"false", "f", "no", "n", "negative", "neg", "-", "absent"})
 POSITIVE_WORDS = frozenset({"true", "t", "yes", "y", "positive", "pos", "p", "+", "present"})
@@ -181,9 +181,7 @@ def _roles(
     features = [
         column
         for column, title in enumerate(table.header)
-        if column >= first_named
-        and column not in {bag, label, *ignored}
-        and not IDENTIFIER.fullmatch(tables.key(title))
+        if column >= first_named and column not in {bag, label, *ignored} and not _is_identifier(title)
     ]
     for column in features:
         if not table.header[column]:
@@ -191,6 +189,10 @@ def _roles(
     if not features:
         raise InputError(f"{table.name}: has no columns of features. The header is {shown}.")
     return bag, label, features
+
+
+def _is_identifier(title: str) -> bool:
+    return bool(IDENTIFIER.fullmatch(tables.key(title))) or title in ("#", "...1")  # readr's name for an index
 
 
 def _warn_of_leaks(table: Table, features: Sequence[int], values: Float[np.ndarray, "I F"]) -> None:

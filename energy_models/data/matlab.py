@@ -55,11 +55,10 @@ def read_prtools(content: bytes, name: str) -> tuple[Shaped[np.ndarray, "I F"], 
 
 
 def _class_names(lablist: Any) -> list[str]:
-    """`nlab` indexes `lablist`, which is nearly always in this order."""
-    usual = ["negative", "positive"]
+    """`nlab` indexes the first list of names in `lablist`. Names, where there are any, outrank the usual order."""
     nested = isinstance(lablist, list) and lablist and isinstance(lablist[0], list) and len(lablist[0]) == 2
-    names = lablist[0] if nested else lablist
-    return usual[::-1] if isinstance(names, list) and _flat(names) == usual[::-1] else usual
+    names = _flat(lablist[0] if nested else lablist) if isinstance(lablist, list) else []
+    return names if len(names) == 2 and all(isinstance(name, str) for name in names) else ["negative", "positive"]
 
 
 def _flat(cells: list[Any]) -> list[Any]:

@@ -22,7 +22,8 @@ SAMPLED_ROWS = 60
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
 
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\xad]")
-_MINUS = str.maketrans(dict.fromkeys("−–‐‑", "-"))
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_SIGNS = str.maketrans("−–‐‑－＋．，０１２３４５６７８９", "-----+.,0123456789")
 _PLAIN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([., '’])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234 may be above a thousand or below two
@@ -68,21 +69,29 @@ class Table:
                 fault = "is a missing value" if cells[row].casefold() in MISSING else "is not a finite number"
                 raise InputError(f"{self.where(row, column)}: {cells[row][:60]!r} {fault}. {advice}".strip())
         overall = set().union(*marks.values()) or (set() if self.delimiter == ";" else {"."})
-        for column in columns:
-            self._check_marks(column, marks[column] or overall)
+        for at, column in enumerate(columns):
+            for row in self._thousands(column, marks[column] or overall):
+                values[row, at] = round(1000 * values[row, at])
         return values
 
-    def _check_marks(self, column: int, decimal: set[str]) -> None:
-        """1,234 and 1.234 were read as fractions, which holds only if other cells show that mark to be decimal."""
-        cells = self.columns[column]
-        text = "".join(cells)
+    def _thousands(self, column: int, decimal: set[str]) -> Iterator[int]:
+        """The rows in which 1,234 or 1.234, so far read as a fraction, is above a thousand. Other cells must tell."""
+        text = "".join(self.columns[column])
         doubtful = {mark for mark in ".," if decimal != {mark} and mark in text}
-        for row, cell in enumerate(cells if doubtful else ()):
-            if (match := _EITHER.fullmatch(cell.translate(_MINUS))) and match[1] in doubtful:
-                raise InputError(
-                    f"{self.where(row, column)}: in {cell!r}, {match[1]!r} could mark decimals or thousands. "
-                    "Save the table with commas between columns, decimal points and no thousands separators."
-                )
+        cells = [_ascii(cell) for cell in self.columns[column]] if doubtful else []
+        grouping = {match[1] for cell in cells if (match := _GROUPED.fullmatch(cell)) and not _EITHER.fullmatch(cell)}
+        for row, cell in enumerate(cells):
+            if (match := _EITHER.fullmatch(cell)) and match[1] in doubtful:
+                if match[1] not in grouping - decimal:
+                    raise InputError(
+                        f"{self.where(row, column)}: in {cell!r}, {match[1]!r} could mark decimals or thousands. "
+                        "Save the table with commas between columns, decimal points and no thousands separators."
+                    )
+                yield row
+
+
+def _ascii(cell: str) -> str:
+    return cell if cell.isascii() else cell.translate(_SIGNS)
 
 
 def key(name: str) -> str:
@@ -92,7 +101,7 @@ def key(name: str) -> str:
 
 def parse_number(cell: str) -> tuple[float, str]:
     """The value, NaN for no number, and the decimal mark if the cell alone proves it."""
-    cell = cell.translate(_MINUS)
+    cell = _ascii(cell)
     if len(cell) > 400:  # bounds the patterns' backtracking
         return np.nan, ""
     if _PLAIN.fullmatch(cell):
@@ -106,8 +115,10 @@ def parse_number(cell: str) -> tuple[float, str]:
 def is_table(head: bytes) -> bool:
     """Whether a file's first `HEAD_BYTES` are delimited text, in any encoding that `decode` reads."""
     text = head.replace(b"\0", b"")
+    if text.lstrip().startswith((b"{", b"<")):  # JSON and XML have commas too
+        return False
     is_text = 4 * len(text) >= len(head) and not re.search(rb"[\x01-\x08\x0e-\x19]", text[:64])
-    controls = len(re.findall(rb"[\x01-\x08\x0e-\x1f]", text))  # letters beyond Latin in UTF-16 give a few
+    controls = len(re.findall(rb"[\x01-\x08\x0e-\x19]", text))  # letters beyond Latin in UTF-16 give a few
     marked = head.startswith((b"\xff\xfe", b"\xfe\xff"))
     return (marked or (is_text and controls <= 1 + len(text) // 50)) and any(
         text.count(delimiter) >= 3 for delimiter in DELIMITERS.encode()
@@ -116,7 +127,7 @@ def is_table(head: bytes) -> bool:
 
 def read_table(content: bytes, name: str, expected: Collection[str] = ()) -> Table:
     """Parses a table. `expected` names of columns help to tell the header from titles above it."""
-    text = decode(content, name)
+    text = _COLOUR.sub("", decode(content, name))
     if not text.isascii():
         text = re.sub("[\xa0\u2009\u202f]", " ", _INVISIBLE.sub("", unicodedata.normalize("NFC", text)))
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*\n', text, re.IGNORECASE):
@@ -155,7 +166,7 @@ def _rows(text: str, delimiter: str, name: str) -> Iterator[Row]:
             ):
                 raise csv.Error("a quote is not closed")
             cells = [cell.strip() for cell in raw]
-            if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
+            if any(cells) and not (cells[0].startswith(("#", "```")) and not any(cells[1:])):
                 yield line, cells
             line = reader.line_num + 1
     except (csv.Error, ValueError) as error:
