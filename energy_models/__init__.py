@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from energy_models._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from energy_models import data, energies, nn, plot, tasks, testing
+    from energy_models import analysis, data, energies, hopfield, nn, plot, tasks, testing
     from energy_models.core.activations import Lagrangian, LayerNorm
     from energy_models.core.backtracking import Backtracking
     from energy_models.core.checks import EnergyRose, Monotonicity, assert_monotone, check_monotone
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from energy_models.core.result import Descent, Status
     from energy_models.core.rules import Step, StepRule
     from energy_models.errors import InputError
+    from energy_models.hopfield._retrieval import retrieve
     from energy_models.runs.fitting import fit
     from energy_models.runs.run import Run, load
     from energy_models.training.optimizer import AdamW
@@ -44,15 +45,18 @@ __all__ = [
     "Step",
     "StepRule",
     "Task",
+    "analysis",
     "assert_monotone",
     "check_monotone",
     "data",
     "descend",
     "energies",
     "fit",
+    "hopfield",
     "load",
     "nn",
     "plot",
+    "retrieve",
     "tasks",
     "testing",
 ]
@@ -67,6 +71,7 @@ _HOMES = {
     "core.recording": ("Record",),
     "core.result": ("Descent", "Status"),
     "core.rules": ("Step", "StepRule"),
+    "hopfield._retrieval": ("retrieve",),
     "errors": ("InputError",),
     "runs.fitting": ("fit",),
     "runs.run": ("Run", "load"),

@@ -48,9 +48,10 @@ def check_monotone(
 
     For a `Descent` the default tolerance is its own rounding noise, `run.resolution`:
 
-        (16 ε + ε_low) · (Σ|terms| + ‖g ⊙ ∂E/∂g‖₂)
+        (16 ε + ε_low) · (Σ|parts| + ‖g ⊙ ∂E/∂g‖₂)
 
-    at the larger end of the step. ε is the machine epsilon of the summed energy, and ε_low that of
+    at the larger end of the step. The parts are the terms, taken apart at their last sums and
+    differences. ε is the machine epsilon of the summed energy, and ε_low that of
     the coarsest floating type inside it. Bare curves get 16 ε |E|, or 2 ε |E| if they are in half
     precision. If `rtol` or `atol` is given, the tolerance is atol + rtol · |E| instead.
     """

@@ -18,6 +18,7 @@ from jax.extend import core
 
 Result = TypeVar("Result")
 
+_SUMS = ("add", "sub", "neg", "convert_element_type")
 _CUSTOM_RULES = {
     "custom_jvp_call": ("jvp_jaxpr_fun",),
     "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
@@ -53,6 +54,31 @@ def trace(fn: Callable[..., Result], *args: Any) -> tuple[Callable[..., Result],
         return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
     return replay, shapes
+
+
+def trace_sums(fn: Callable[[Any], Result], example: Any) -> Callable[[Any], tuple[Result, list[Any]]]:
+    """Like `trace`, but the replay also gives the numbers whose final sums and differences make the result."""
+    traced, shapes = jax.make_jaxpr(lambda x: fn(x), return_shape=True)(example)
+    sums = {eqn.outvars[0]: eqn.invars for eqn in traced.jaxpr.eqns if eqn.primitive.name in _SUMS}
+    results = list(traced.jaxpr.outvars)
+    summands, pending = [], list(results)
+    while pending:
+        var = pending.pop()
+        if isinstance(var, core.Var) and var in sums:
+            pending += [
+                part for part in sums.pop(var) if getattr(part.aval, "shape", None) == getattr(var.aval, "shape", None)
+            ]
+        else:
+            summands.append(var)
+    jaxpr = traced.jaxpr.replace(
+        outvars=results + summands, debug_info=traced.jaxpr.debug_info._replace(result_paths=None)
+    )
+
+    def replay(x: Any) -> tuple[Result, list[Any]]:
+        flat = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(x))
+        return jax.tree.unflatten(jax.tree.structure(shapes), flat[: len(results)]), flat[len(results) :]
+
+    return replay
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

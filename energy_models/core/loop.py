@@ -95,7 +95,9 @@ class Loop:
         x = jax.tree.map(lambda new, old: new.astype(old.dtype), x, point.x)
 
         if step.status is not None:
-            status = jnp.where(status == _RUNNING, step.status, status).astype(status.dtype)
+            # The graver verdict wins: a state on level ground meets `tol`, and may be stalled all the same.
+            verdict = jnp.maximum(status, step.status)
+            status = jnp.where(progress.status == _RUNNING, verdict, status).astype(status.dtype)
         moved = status == _RUNNING
         accepted = progress.accepted_energy
         if step.energy is not None and self.edit is None:

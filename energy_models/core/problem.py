@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from energy_models.core.activations import Layered, widen
-from energy_models.core.compilation import equations
+from energy_models.core.compilation import equations, trace_sums
 from energy_models.core.groups import Examples, Groups
 from energy_models.core.validation import is_numeric, require_boolean
 
@@ -29,7 +29,7 @@ class Point(NamedTuple):
     gradient: PyTree
     """∂E/∂g, with the decay term, and zero where clamped. A plain step subtracts a multiple of it."""
     magnitude: Float[Array, "*groups"]
-    """Σ|terms| + ‖g ⊙ ∂E/∂g‖₂: the size of the numbers whose rounding reaches the energy."""
+    """Σ|parts| + ‖g ⊙ ∂E/∂g‖₂: the size of the numbers whose rounding reaches the energy."""
 
 
 class Problem:
@@ -57,34 +57,35 @@ class Problem:
         clamp: PyTree = None,
         groups: Groups | None = None,
     ) -> None:
-        self._energy, self.args, self.decay = energy, args, decay
+        self.args, self.decay = args, decay
         self.activation = Layered(activation)
         self.examples = Examples(groups)
         self.clamp = None if clamp is None else _broadcast_clamp(clamp, x0)
         if decay and not self.activation.has_lagrangian:
             raise TypeError("decay needs the activation's Lagrangian: pass em.Lagrangian(fn), not a function")
-        require_like("the activation", jax.eval_shape(lambda: self.activation(x0)), x0)
+        g = jax.eval_shape(lambda: self.activation(x0))
+        require_like("the activation", g, x0)
+        self._evaluate = trace_sums(lambda g: self._named(energy(g, *args)), g)
         traced, shape = jax.make_jaxpr(lambda x: self.energy(x), return_shape=True)(x0)
         self.dtype = shape.dtype
         self.rounding = ROUNDING_MARGIN * float(jnp.finfo(self.dtype).eps) + _coarsest_eps(traced.jaxpr)
 
     def energy(self, x: PyTree) -> Float[Array, "*groups"]:
         """The total energy at a state, without its gradient."""
-        g = self.activation(x)
-        return self._point(x, g, self._terms(g), None).energy
+        return self.at(x, gradient=False).energy
 
     def at(self, x: PyTree, *, gradient: bool = True) -> Point:
         """Evaluate the energy, its terms and, unless that is switched off, its gradient."""
         g = self.activation(x)
         if not gradient:
-            return self._point(x, g, self._terms(g), None)
+            return self._point(x, g, *self._terms(g), None)
 
-        def total(g: PyTree) -> tuple[Array, dict[str, Array]]:
-            terms = self._terms(g)
-            return jnp.sum(jnp.stack(list(terms.values()))), terms
+        def total(g: PyTree) -> tuple[Array, Any]:
+            terms, sizes = self._terms(g)
+            return jnp.sum(jnp.stack(list(terms.values()))), (terms, sizes)
 
-        slope, terms = jax.grad(total, has_aux=True)(g)
-        return self._point(x, g, terms, slope)
+        slope, (terms, sizes) = jax.grad(total, has_aux=True)(g)
+        return self._point(x, g, terms, sizes, slope)
 
     def move(self, point: Point, size: Float[ArrayLike, "*groups"]) -> PyTree:
         """The state after a plain step: x − size · ∂E/∂g."""
@@ -122,8 +123,8 @@ class Problem:
         _, response = jax.jvp(self.activation, (x,), (self.keep_clamped(irregular, zeros),))
         return ~(self.examples.largest(self.keep_clamped(zeros, response)) > 0)
 
-    def _terms(self, g: PyTree) -> dict[str, Array]:
-        value = self._energy(g, *self.args)
+    def _named(self, value: Any) -> dict[str, Array]:
+        """What the energy returned, checked, as a dict."""
         terms = value if isinstance(value, Mapping) else {"energy": value}
         if not terms:
             raise ValueError("the energy must return a scalar or a dict of named scalars, got an empty dict")
@@ -131,10 +132,15 @@ class Problem:
             raise ValueError("with decay, the term name 'legendre' is taken by ⟨x, g⟩ − L(x); rename yours")
         for name, term in terms.items():
             _require_term(f"term {name!r}" if terms is value else "it", term, self.examples)
-        return {name: self.examples.sum(terms[name]) for name in sorted(terms)}
+        return {name: jnp.asarray(term) for name, term in terms.items()}
 
-    def _point(self, x: PyTree, g: PyTree, terms: dict[str, Array], gradient: PyTree) -> Point:
-        sizes = [jnp.abs(term) for term in terms.values()]
+    def _terms(self, g: PyTree) -> tuple[dict[str, Array], list[Array]]:
+        """Each example's terms, and the sizes of the parts that were added or subtracted to make them."""
+        terms, parts = self._evaluate(g)
+        sizes = [self.examples.sum(jnp.abs(widen(part))) for part in jax.lax.stop_gradient(parts)]
+        return {name: self.examples.sum(term) for name, term in terms.items()}, sizes
+
+    def _point(self, x: PyTree, g: PyTree, terms: dict[str, Array], sizes: list[Array], gradient: PyTree) -> Point:
         if gradient is not None:
             sizes.append(jnp.sqrt(self.examples.sum(jax.tree.map(jnp.square, _product(g, gradient)))))
             if self.decay:

@@ -8,8 +8,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from energy_models.core.activations import widen
 from energy_models.core.validation import require_boolean, require_choice, require_positive, require_shape
-from energy_models.energies._tokens import as_tokens
-from energy_models.kernels.attention import Visibility, contract, logsumexp_by_head, logsumexp_by_query
+from energy_models.energies._inputs import as_tokens
+from energy_models.kernels.attention import Visibility, logsumexp_by_head, logsumexp_by_query
+from energy_models.kernels.shared import contract
 
 _QUERY_BLOCK = 256
 _LONGEST_DENSE = 512

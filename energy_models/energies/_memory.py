@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from energy_models.core.validation import concrete, require_choice, require_positive_number, require_shape
-from energy_models.energies._tokens import as_tokens
-from energy_models.kernels.attention import contract
+from energy_models.energies._inputs import as_tokens
+from energy_models.kernels.shared import contract
 
 
 def dense_memory(

@@ -6,12 +6,13 @@ recomputed block by block. Only `custom_jvp` is used, so forward mode works too.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+
+from energy_models.kernels.shared import contract, keep_whole
 
 Heads = Float[Array, "H N Y"]
 
@@ -35,11 +36,6 @@ class Visibility(NamedTuple):
         ]
         given = [part for part in parts if part is not None]
         return functools.reduce(jnp.logical_and, given) if given else None
-
-
-def contract(subscripts: str, a: Array, b: Array) -> Array:
-    """An einsum that accumulates in float32 or wider, whatever its operands are."""
-    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.result_type(a, b, jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnames="block")
@@ -69,7 +65,7 @@ def _(block: int | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _sweep(q: Heads, k: Heads, seen: Visibility, block: int | None) -> tuple[Float[Array, "H N"], Heads, Heads]:
     if block is None:
         return jax.vmap(_attend, (0, 0, None))(q, k, seen)
-    return _keep_whole(functools.partial(_blockwise, block=block))(q, k, seen)
+    return keep_whole(functools.partial(_blockwise, block=block))(q, k, seen)
 
 
 def _attend(
@@ -119,14 +115,3 @@ def _blockwise(q: Heads, k: Heads, seen: Visibility, block: int) -> tuple[Float[
         return rows.reshape(-1)[:tokens], grad_q.reshape(blocks * size, -1)[:tokens], grad_k
 
     return jax.lax.map(one_head, (q, k))
-
-
-def _keep_whole(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Shield `fn` from the first derivative's partial evaluation.
-
-    That would strip the checkpoints from `fn`, and training's second derivative would then store
-    every block's scores.
-    """
-    whole = jax.custom_jvp(fn)
-    whole.defjvp(lambda primals, tangents: (whole(*primals), jax.jvp(fn, primals, tangents)[1]))
-    return whole

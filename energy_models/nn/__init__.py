@@ -2,12 +2,16 @@
 
 from energy_models.nn.et_block import ETBlock
 from energy_models.nn.et_checkpoint import load_et_checkpoint
+from energy_models.nn.hopfield import HopfieldAssociation, HopfieldLookup, HopfieldPooling
 from energy_models.nn.images import ImageCompleter, ImageET
 from energy_models.nn.patches import patchify, random_patch_mask, unpatchify
 from energy_models.nn.transformer import Transformer
 
 __all__ = [
     "ETBlock",
+    "HopfieldAssociation",
+    "HopfieldLookup",
+    "HopfieldPooling",
     "ImageCompleter",
     "ImageET",
     "Transformer",

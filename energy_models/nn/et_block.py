@@ -102,7 +102,7 @@ class ETBlock(nnx.Module):
         self.log_memory_beta = logarithm(1.0) if memories and memory == "logsumexp" else None
         self.log_gamma = logarithm(1.0)
         self.delta = nnx.Param(jnp.zeros(dim, param_dtype))
-        self.terms = nnx.Dict(terms or {})
+        self.terms = nnx.data(dict(terms or {}))  # nnx.Dict would confuse a term named "values" with its method
 
     def __call__(self, x: Float[Array, "N D"], **options: Any) -> Float[Array, "N D"]:
         """The tokens after the descent. Takes the options of `descend`."""

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from energy_models.tasks.et_images.task import ETImages, ImageModel
+    from energy_models.tasks.hopfield_mil import BagModel, HopfieldMIL
 
-__all__ = ["ETImages", "ImageModel"]
+__all__ = ["BagModel", "ETImages", "HopfieldMIL", "ImageModel"]
 
 
 class _Entry(NamedTuple):
@@ -14,11 +15,15 @@ class _Entry(NamedTuple):
     summary: str
 
 
-_HOMES = {"ETImages": "et_images.task", "ImageModel": "et_images.task"}
-BUILT_IN = {"et-images": _Entry("ETImages", "an Energy Transformer fills in hidden patches of images")}
+BUILT_IN = {
+    "et-images": _Entry("ETImages", "an Energy Transformer fills in hidden patches of images"),
+    "hopfield-mil": _Entry("HopfieldMIL", "Hopfield pooling classifies bags of instances, by cross-validation"),
+}
+_HOMES = {"et_images.task": ("ETImages", "ImageModel"), "hopfield_mil": ("HopfieldMIL", "BagModel")}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -135,3 +135,12 @@ def test_no_false_alarm_when_terms_cancel(dtype, rng):
 def test_bfloat16_compute_does_not_hide_a_real_rise():
     run = em.descend(lambda g: jnp.sum(g.astype(jnp.bfloat16) ** 2), jnp.ones(8), steps=3, step=1.05)
     assert em.check_monotone(run).first_rise == 0
+
+
+def test_no_false_alarm_when_a_scalar_energy_is_a_difference():
+    def energy(g):
+        return g @ g - 2 * g.sum() + 3.0  # ‖g − 1‖², written out
+
+    runs = jax.vmap(lambda x: em.descend(energy, x, steps=300, step=0.05))(jnp.arange(30.0).reshape(10, 3) / 7)
+    assert not em.check_monotone(runs.energy).ok.all()
+    em.assert_monotone(runs)

@@ -33,7 +33,7 @@ def test_the_authors_block(reference, assert_close, float64):
 @pytest.mark.parametrize(
     "options",
     [
-        {"terms": {"anchor": Anchor()}},
+        {"terms": {"anchor": Anchor(), "items": Anchor()}},
         {"memory": "logsumexp", "learn_beta": True, "self_attention": False},
         {"memory": "gelu", "step": em.Backtracking(0.1)},
         {"dtype": jnp.bfloat16, "heads": 0},

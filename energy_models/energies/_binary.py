@@ -1,0 +1,70 @@
+"""Hopfield energies of binary states, whose units are −1.0 or +1.0."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from energy_models.core.activations import widen
+from energy_models.core.validation import require_choice, require_count, require_positive_number, require_shape
+from energy_models.energies._inputs import as_store
+from energy_models.kernels import store
+from energy_models.kernels.entmax import entmax
+
+Interaction = Literal["polynomial", "rectified", "exponential"]
+
+
+def classical_hopfield(
+    s: Float[ArrayLike, " D"], weights: Float[ArrayLike, "D D"], bias: Float[ArrayLike, "*D"] = 0.0
+) -> Float[Array, ""]:
+    """E = −½ sᵀWs − b·s (Hopfield 1982), for s (D,), W (D, D), and b a number or (D,).
+
+    `em.hopfield.hebbian` makes W from patterns, and `em.hopfield.ClassicalSweep` descends.
+    """
+    (units,) = require_shape("s", s, "D")
+    require_shape("weights", weights, "D D", D=units)
+    if jnp.ndim(bias):
+        require_shape("bias", bias, "D", D=units)
+    s = widen(s)
+    return -(s @ (jnp.asarray(weights) @ s)) / 2 - jnp.sum(bias * s)
+
+
+def dense_hopfield(
+    s: Float[ArrayLike, " D"],
+    patterns: Float[ArrayLike, "M D"],
+    *,
+    separation: Interaction = "polynomial",
+    power: int = 3,
+    beta: Float[ArrayLike, ""] = 1.0,
+    mask: Bool[ArrayLike, " M"] | None = None,
+) -> Float[Array, ""]:
+    """E = −Σ_μ F(X_μ · s), for s (D,) and patterns (M, D). `em.hopfield.DenseSweep` descends it.
+
+    Args:
+        s: The state.
+        patterns: X, one per row.
+        separation: F(u) is (u/D)^power for "polynomial" and relu(u/D)^power for "rectified". For
+            "exponential" it is exp(βu), and E is −logsumexp(βu)/β, which orders the states alike
+            without overflowing.
+        power: A whole number. 2 gives the classical dynamics.
+        beta: For "exponential".
+        mask: (M,); true for the patterns to use.
+    """
+    require_interaction(separation, power, beta)
+    s, patterns, mask = as_store(s, patterns, mask)
+    if separation == "exponential":
+        return -entmax(store.scores(s, patterns, jnp.asarray(beta), mask, False), 1.0)[1] / beta
+    return -jnp.sum(polynomial(widen(patterns) @ s / len(s), separation, power), where=mask)
+
+
+def polynomial(overlaps: Array, separation: str, power: int) -> Array:
+    """F of overlaps that are already divided by D."""
+    return (jax.nn.relu(overlaps) if separation == "rectified" else overlaps) ** int(power)
+
+
+def require_interaction(separation: str, power: int, beta: ArrayLike) -> None:
+    """Refuse bad options of `dense_hopfield`."""
+    require_choice("separation", separation, ("polynomial", "rectified", "exponential"))
+    require_count("power", power, least=1)
+    require_positive_number("beta", beta)

@@ -1,0 +1,40 @@
+"""The arguments that energies share, checked and as arrays."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from energy_models.core.validation import require_boolean, require_shape
+
+
+def as_tokens(
+    g: Float[ArrayLike, "N D"], valid: Bool[ArrayLike, " N"] | None
+) -> tuple[Float[Array, "N D"], Bool[Array, " N"] | None]:
+    """Check the shapes, and zero the padding so that not even a NaN in it reaches the result."""
+    g = as_floats(g)
+    tokens, _ = require_shape("g", g, "N D")
+    if valid is None:
+        return g, None
+    valid = require_boolean("valid", valid)
+    require_shape("valid", valid, "N", N=tokens)
+    return jnp.where(valid[:, None], g, 0), valid
+
+
+def as_store(
+    x: Float[ArrayLike, " D"], patterns: Float[ArrayLike, "M D"], mask: Bool[ArrayLike, " M"] | None
+) -> tuple[Float[Array, " D"], Float[Array, "M D"], Bool[Array, " M"] | None]:
+    """Check the shapes of one state, its stored patterns and their mask."""
+    x, patterns = as_floats(x), as_floats(patterns)
+    (width,) = require_shape("the state", x, "D")
+    count, _ = require_shape("patterns", patterns, "M D", D=width)
+    if not count:
+        raise ValueError(f"patterns must hold at least one row, got shape {patterns.shape}")
+    if mask is not None:
+        mask = require_boolean("mask", mask)
+        require_shape("mask", mask, "M", M=count)
+    return x, patterns, mask
+
+
+def as_floats(value: ArrayLike) -> Array:
+    """An array of the value's own floating type, or of the default one."""
+    array = jnp.asarray(value)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)

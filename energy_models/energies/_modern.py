@@ -1,0 +1,135 @@
+"""Continuous Hopfield energies: the modern one, dense or sparse, and Epanechnikov's."""
+
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from energy_models.core.activations import widen
+from energy_models.core.validation import concrete, require_choice, require_positive_number
+from energy_models.energies._inputs import as_store
+from energy_models.kernels import store
+from energy_models.kernels.entmax import entmax, uniform_entropy
+
+Separation = Literal["softmax", "sparsemax", "entmax"]
+Similarity = Literal["dot", "distance"]
+
+_LONGEST_DENSE = 4 * store.BLOCK
+
+
+def modern_hopfield(
+    x: Float[ArrayLike, " D"],
+    patterns: Float[ArrayLike, "M D"],
+    beta: Float[ArrayLike, ""],
+    *,
+    separation: Separation = "softmax",
+    alpha: float | None = None,
+    similarity: Similarity = "dot",
+    mask: Bool[ArrayLike, " M"] | None = None,
+    constant: bool = False,
+) -> Float[Array, ""]:
+    """E = ½‖x‖² − [p·z + H_α(p)] / β, with z = β X x and p = entmax_α(z).
+
+    For the softmax the bracket is logsumexp(z). The gradient is x − Xᵀp, so a step of 1 is the usual
+    read, and any step between 0 and 2 lowers E.
+
+    Args:
+        x: The state, (D,).
+        patterns: X, one per row, (M, D). The softmax scans more than 4,096 of them in blocks.
+        beta: The inverse temperature, a positive number.
+        separation: "softmax" (α = 1), "sparsemax" (α = 2) or "entmax". The last two give exact zeros.
+        alpha: For "entmax": a fixed number of at least 1, by default 1.5.
+        similarity: "distance" takes β‖X_μ‖²/2 off each score, so that long patterns have no advantage.
+        mask: (M,); true for the patterns to use. With none, the bracket is 0.
+        constant: Add H_α(uniform)/β, and for "dot" ½ max‖X_μ‖², as the papers do to make E ≥ 0.
+    """
+    options: dict[str, Any] = {"similarity": similarity, "mask": mask, "constant": constant}
+    return jnp.asarray(sum(modern_terms(x, patterns, beta, alpha=alpha_of(separation, alpha), **options).values()))
+
+
+def modern_terms(
+    x: Any,
+    patterns: Any,
+    beta: Any,
+    *,
+    alpha: float,
+    similarity: Similarity = "dot",
+    mask: Any = None,
+    constant: bool = False,
+) -> dict[str, Float[Array, ""]]:
+    """The terms of `modern_hopfield` by name."""
+    x, patterns, beta, mask, distance = _checked(x, patterns, beta, mask, similarity)
+    if alpha == 1 and len(patterns) > _LONGEST_DENSE:
+        potential = store.blockwise_logsumexp(x, patterns, beta, mask, distance)
+    else:
+        potential = entmax(store.scores(x, patterns, beta, mask, distance), alpha)[1]
+    terms = {"memory": -potential / beta, "norm": jnp.sum(widen(x) ** 2) / 2}
+    if constant:
+        count = len(patterns) if mask is None else jnp.maximum(mask.sum(), 1)
+        longest = 0 if distance else jnp.max(jnp.sum(widen(patterns) ** 2, -1), initial=0, where=mask)
+        terms["constant"] = uniform_entropy(count, alpha) / beta + longest / 2
+    return terms
+
+
+def modern_weights(
+    x: Any, patterns: Any, beta: Any, *, alpha: float, similarity: Similarity = "dot", mask: Any = None
+) -> Float[Array, " M"]:
+    """The weights p of `modern_hopfield`."""
+    return entmax(store.scores(*_checked(x, patterns, beta, mask, similarity)), alpha)[0]
+
+
+def alpha_of(separation: str, alpha: float | None) -> float:
+    """The α that a separation stands for."""
+    require_choice("separation", separation, ("softmax", "sparsemax", "entmax"))
+    named = {"softmax": 1.0, "sparsemax": 2.0, "entmax": 1.5}[separation]
+    if alpha is None:
+        return named
+    known = concrete(alpha)
+    if known is None:
+        raise TypeError("alpha chooses the algorithm, so it must be a fixed number, got a traced value")
+    if known.shape != () or not 1 <= known < jnp.inf:
+        raise ValueError(f"alpha must be one finite number of at least 1, got {known}")
+    if separation != "entmax" and known != named:
+        raise ValueError(f"{separation} has alpha = {named}; for alpha = {known}, pass separation='entmax'")
+    return float(known)
+
+
+def epanechnikov(
+    x: Float[ArrayLike, " D"],
+    patterns: Float[ArrayLike, "M D"],
+    beta: Float[ArrayLike, ""],
+    *,
+    eps: float = 1e-9,
+    mask: Bool[ArrayLike, " M"] | None = None,
+) -> Float[Array, ""]:
+    """E = −(1/β) log(ε + Σ_μ relu(1 − ½β‖x − X_μ‖²)), for x (D,), patterns (M, D) and a mask (M,).
+
+    It is flat further than √(2/β) from every pattern. No fixed step is safe near that rim:
+    descend it with `em.hopfield.MeanShift`.
+    """
+    require_positive_number("eps", eps, or_zero=True)
+    density = eps + neighbourhood(x, patterns, beta, mask)[0]
+    logarithm = jnp.where(density == 0, -jnp.inf, jnp.log(jnp.where(density == 0, 1, density)))
+    # A logarithm's rounding stays near ε as it nears 0. As a difference, it shows that to the checks.
+    return 1 / beta - (logarithm + 1) / beta
+
+
+def neighbourhood(x: Any, patterns: Any, beta: Any, mask: Any) -> tuple[Array, Array, Float[Array, " D"]]:
+    """Over the patterns within √(2/β) of x: the sum of their kernels, their number, and their own sum."""
+    x, patterns, beta, mask, _ = _checked(x, patterns, beta, mask, "distance")
+
+    def add(sums: Any, rows: Array, usable: Array) -> Any:
+        # Differences, because ‖x‖² − 2x·X + ‖X‖² would drown a small radius in rounding.
+        kernel = 1 - beta / 2 * jnp.sum((widen(x) - rows) ** 2, -1)
+        near = usable & ~(kernel <= 0)
+        return sums[0] + jnp.sum(kernel, where=near), sums[1] + near.sum(dtype=beta.dtype), sums[2] + near @ widen(rows)
+
+    zero = jnp.zeros_like(beta)
+    return store.fold_blocks(add, (zero, zero, jnp.zeros_like(x, beta.dtype)), patterns, mask)
+
+
+def _checked(x: Any, patterns: Any, beta: Any, mask: Any, similarity: str) -> tuple[Array, Array, Array, Any, bool]:
+    require_positive_number("beta", beta)
+    require_choice("similarity", similarity, ("dot", "distance"))
+    x, patterns, mask = as_store(x, patterns, mask)
+    return x, patterns, jnp.asarray(beta, jnp.result_type(x, patterns, jnp.float32)), mask, similarity == "distance"

@@ -1,0 +1,279 @@
+"""Trainable Hopfield layers: association, and pooling and lookup as its special cases."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from energy_models.core.activations import LayerNorm
+from energy_models.core.descent import descend
+from energy_models.core.result import Descent
+from energy_models.core.validation import (
+    require_boolean,
+    require_choice,
+    require_count,
+    require_positive,
+    require_shape,
+)
+from energy_models.energies._modern import Separation, alpha_of, modern_terms, modern_weights
+
+Mask = Bool[ArrayLike, "*L N"] | None
+
+_INPUTS = ("states", "stored", "values")
+_INITIAL = nnx.initializers.normal(0.02)
+
+
+class HopfieldAssociation(nnx.Module):
+    """States that recall from a set of stored patterns. With one step this is multi-head attention.
+
+        q, k, v = the states, stored patterns and values, each normalised and projected into heads
+        A = entmax_α(β q kᵀ), after steps − 1 reads q ← A k;    output = (A v) W_o + b_o
+
+    The reads descend `modern_hopfield` for each head and state, with k as the patterns. The output
+    lives in another space, and has no energy. Methods take one example; `jax.vmap` batches them.
+
+    Args:
+        dim: The width of the states.
+        heads: The number of heads H.
+        stored_dim: The width of the stored patterns. The default is `dim`.
+        values_dim: The width of the values. The default is `stored_dim`.
+        head_dim: A head's width for q and k. The default is dim // H.
+        value_head_dim: A head's width for v. The default is `head_dim`.
+        out_dim: The output's width. The default is `dim`.
+        beta: A number, or one for each head. The default is 1/√head_dim, or 1 if neither q nor k is projected.
+        learn_beta: Train β, which stays positive.
+        steps: How often the weights A are computed.
+        tol: Stop each state's reads once the next would move no entry by more than this.
+        separation: "softmax", "sparsemax" or "entmax".
+        alpha: For "entmax".
+        normalise: The inputs that get a layer norm, among "states", "stored" and "values".
+        affine: Whether those norms have a gain and a bias.
+        normalise_heads: Also put each head's q and k through a plain layer norm.
+        project: What is projected, among the inputs and "output". The rest is only split into heads.
+        values_through_keys: Send the values through k's projection before their own, as the paper does.
+        zero_pattern: Add a pattern of zeros, so that a state can recall nothing.
+        use_bias: Whether the projections have biases.
+        dropout: The share of A that is dropped, in calls that pass a `key`.
+        param_dtype: The type of the parameters.
+        rngs: For the initial weights: normal, with deviation 0.02.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int = 1,
+        *,
+        stored_dim: int | None = None,
+        values_dim: int | None = None,
+        head_dim: int | None = None,
+        value_head_dim: int | None = None,
+        out_dim: int | None = None,
+        beta: float | Sequence[float] | None = None,
+        learn_beta: bool = False,
+        steps: int = 1,
+        tol: float | None = None,
+        separation: Separation = "softmax",
+        alpha: float | None = None,
+        normalise: Collection[str] = _INPUTS,
+        affine: bool = True,
+        normalise_heads: bool = False,
+        project: Collection[str] = (*_INPUTS, "output"),
+        values_through_keys: bool = False,
+        zero_pattern: bool = False,
+        use_bias: bool = True,
+        dropout: float = 0.0,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        for name, count in {"dim": dim, "heads": heads, "steps": steps}.items():
+            require_count(name, count, least=1)
+        for name in normalise:
+            require_choice("each entry of normalise", name, _INPUTS)
+        for name in project:
+            require_choice("each entry of project", name, (*_INPUTS, "output"))
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+        self.widths = (dim, stored_dim or dim, values_dim or stored_dim or dim)
+        if values_through_keys and self.widths[1] != self.widths[2]:
+            raise ValueError(f"values_through_keys needs values as wide as the stored patterns, got {self.widths[1:]}")
+        self.heads, self.steps, self.tol, self.alpha = heads, steps, tol, alpha_of(separation, alpha)
+        self.normalise_heads, self.values_through_keys = normalise_heads, values_through_keys
+        self.zero_pattern, self.dropout = zero_pattern, dropout
+
+        inputs = dict(zip(_INPUTS, self.widths, strict=True))
+        layer: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
+        norm = functools.partial(
+            nnx.LayerNorm, epsilon=1e-5, use_scale=affine, use_bias=affine, use_fast_variance=False
+        )
+        self.norms = nnx.data({name: norm(inputs[name], **layer) for name in _INPUTS if name in normalise})
+
+        unprojected = [inputs[name] for name in _INPUTS[:2] if name not in project]
+        keys = heads * (head_dim or max((*unprojected, dim)[0] // heads, 1))
+        inputs["values"] = keys if values_through_keys else inputs["values"]
+        inputs["output"] = (
+            heads * value_head_dim if value_head_dim else keys if "values" in project else inputs["values"]
+        )
+        self.out_dim = out_dim or (dim if "output" in project else inputs["output"])
+        outputs = {"states": keys, "stored": keys, "values": inputs["output"], "output": self.out_dim}
+        for name, width in outputs.items():
+            if name not in project and (inputs[name] != width or inputs[name] % heads):
+                raise ValueError(
+                    f"{name} is not projected, so its width {inputs[name]} must be {width} and split into {heads} heads"
+                )
+        linear = functools.partial(nnx.Linear, use_bias=use_bias, kernel_init=_INITIAL, **layer)
+        self.projections = nnx.data({name: linear(inputs[name], outputs[name]) for name in outputs if name in project})
+
+        betas: Any = beta if beta is not None else 1.0 if len(unprojected) == 2 else (keys // heads) ** -0.5
+        if np.shape(betas) not in ((), (heads,)):
+            raise ValueError(f"beta must be one number or have shape (H={heads},), got {np.shape(betas)}")
+        require_positive("beta", betas)
+        self.beta = tuple(np.broadcast_to(betas, heads).astype(float).tolist())
+        self.log_beta = nnx.Param(jnp.log(jnp.asarray(self.beta, param_dtype))) if learn_beta else None
+
+    def __call__(
+        self,
+        states: Float[Array, "L dim"],
+        stored: Float[Array, "N stored_dim"] | None = None,
+        values: Float[Array, "N values_dim"] | None = None,
+        *,
+        mask: Mask = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "L out_dim"]:
+        """The output for each state. `stored` defaults to the states, and `values` to `stored`.
+
+        `mask` is (N,) or (L, N), and true for the patterns to use. A state with none reads zeros.
+        """
+        stored = states if stored is None else stored
+        weights = self.weights(states, stored, mask=mask)
+        if key is not None and self.dropout:
+            weights = jnp.where(
+                jax.random.bernoulli(key, 1 - self.dropout, weights.shape), weights / (1 - self.dropout), 0
+            )
+        values = stored if values is None else values
+        require_shape("values", values, "N D", N=len(stored), D=self.widths[2])
+        read = jnp.einsum("hln,hny->lhy", weights, self._heads("values", values, mask))
+        return self._apply(self.projections, "output", read.reshape(len(states), -1))
+
+    def weights(self, states: Array, stored: Array | None = None, *, mask: Mask = None) -> Float[Array, "H L N"]:
+        """The weights A behind the output. The zero pattern, if there is one, comes last."""
+
+        def weigh(q: Array, k: Array, beta: Array, mask: Array | None) -> Array:
+            q = self._read(q, k, beta, mask, self.steps - 1).state if self.steps > 1 else q
+            return modern_weights(q, k, beta, alpha=self.alpha, mask=mask)
+
+        return self._for_each(weigh, states, stored, mask)
+
+    def descend(self, states: Array, stored: Array | None = None, *, mask: Mask = None) -> Descent:
+        """The `steps` reads with their energies, under leading axes (H, L)."""
+        return self._for_each(functools.partial(self._read, steps=self.steps), states, stored, mask)
+
+    def _read(self, q: Array, k: Array, beta: Array, mask: Array | None, steps: int) -> Descent:
+        energy = functools.partial(modern_terms, alpha=self.alpha, mask=mask)
+        return descend(energy, q, steps=steps, step=1.0, args=(k, beta), tol=self.tol)
+
+    def _for_each(self, fn: Callable[..., Any], states: Array, stored: Array | None, mask: Any) -> Any:
+        """`fn(q, k, beta, mask)` for each head and state."""
+        stored = states if stored is None else stored
+        rows, _ = require_shape("states", states, "L D", D=self.widths[0])
+        count, _ = require_shape("stored", stored, "N D", D=self.widths[1])
+        usable = None
+        if mask is not None:
+            require_shape("mask", mask, "N" if np.ndim(mask) < 2 else "L N", L=rows, N=count)
+            usable = jnp.broadcast_to(require_boolean("mask", mask), (rows, count))
+            usable = jnp.pad(usable, ((0, 0), (0, int(self.zero_pattern))), constant_values=True)
+        q, k = self._heads("states", states, None), self._heads("stored", stored, mask)
+        beta = jnp.asarray(self.beta) if self.log_beta is None else jnp.exp(self.log_beta[...])
+        return jax.vmap(jax.vmap(fn, (0, None, None, 0)), (0, 0, 0, None))(q, k, beta, usable)
+
+    def _heads(self, name: str, rows: Array, mask: Mask) -> Float[Array, "H rows Y"]:
+        if mask is not None:  # not even a NaN in the padding gets through
+            rows = jnp.where(jnp.atleast_2d(mask).any(0)[:, None], rows, 0)
+        rows = self._apply(self.norms, name, jnp.asarray(rows))
+        if name == "values" and self.values_through_keys:
+            rows = self._apply(self.projections, "stored", rows)
+        heads = self._apply(self.projections, name, rows).reshape(len(rows), self.heads, -1).swapaxes(0, 1)
+        if self.normalise_heads and name != "values":
+            heads = LayerNorm()(heads)
+        return jnp.pad(heads, ((0, 0), (0, 1), (0, 0))) if self.zero_pattern and name != "states" else heads
+
+    @staticmethod
+    def _apply(layers: Any, name: str, rows: Array) -> Array:
+        return layers[name](rows) if name in layers else rows
+
+
+class HopfieldPooling(nnx.Module):
+    """A set of rows (N, dim) to one vector (queries · out_dim,), whatever their order.
+
+    Learned queries recall from the set. `options` are those of `HopfieldAssociation`.
+    """
+
+    def __init__(self, dim: int, heads: int = 1, *, queries: int = 1, rngs: nnx.Rngs, **options: Any) -> None:
+        require_count("queries", queries, least=1)
+        self.association = HopfieldAssociation(dim, heads, rngs=rngs, **options)
+        self.queries = nnx.Param(_INITIAL(rngs.params(), (queries, dim), options.get("param_dtype", jnp.float32)))
+
+    def __call__(self, rows: Float[Array, "N dim"], *, mask: Mask = None, key: PRNGKeyArray | None = None) -> Array:
+        return self.association(self.queries[...], rows, mask=mask, key=key).reshape(-1)
+
+    def weights(self, rows: Float[Array, "N dim"], *, mask: Mask = None) -> Float[Array, "H queries N"]:
+        """How much each head and query takes from each row."""
+        return self.association.weights(self.queries[...], rows, mask=mask)
+
+    def descend(self, rows: Float[Array, "N dim"], *, mask: Mask = None) -> Descent:
+        """The reads with their energies, under leading axes (H, queries)."""
+        return self.association.descend(self.queries[...], rows, mask=mask)
+
+
+class HopfieldLookup(nnx.Module):
+    """States (L, dim) that recall from the layer's own memory, to (L, out_dim).
+
+    Args:
+        dim: The width of the states.
+        patterns: The number of patterns to learn, or an array (N, stored_dim) of fixed ones.
+        heads: The number of heads.
+        values: "tied" to the patterns, "learned" apart from them, or a fixed array (N, values_dim).
+        rngs: For the initial weights.
+        **options: Those of `HopfieldAssociation`.
+    """
+
+    def __init__(
+        self, dim: int, patterns: Any, heads: int = 1, *, values: Any = "tied", rngs: nnx.Rngs, **options: Any
+    ) -> None:
+        dtype = options.get("param_dtype", jnp.float32)
+        learned = np.ndim(patterns) == 0
+        if learned:
+            require_count("patterns", patterns, least=1)
+            count = patterns
+        else:
+            count, options["stored_dim"] = require_shape("patterns", patterns, "N D")
+        if isinstance(values, str):
+            require_choice("values", values, ("tied", "learned"))
+        else:
+            _, options["values_dim"] = require_shape("values", values, "N D", N=count)
+        self.association = HopfieldAssociation(dim, heads, rngs=rngs, **options)
+
+        def rows(given: Any, width: int) -> nnx.Variable:
+            if np.ndim(given) == 2:
+                return nnx.Variable(jnp.asarray(given, dtype))
+            return nnx.Param(_INITIAL(rngs.params(), (count, width), dtype))
+
+        self.patterns = rows(patterns, self.association.widths[1])
+        self.values = None if isinstance(values, str) and values == "tied" else rows(values, self.association.widths[2])
+
+    def __call__(self, states: Float[Array, "L dim"], *, mask: Mask = None, key: PRNGKeyArray | None = None) -> Array:
+        values = None if self.values is None else self.values[...]
+        return self.association(states, self.patterns[...], values, mask=mask, key=key)
+
+    def weights(self, states: Float[Array, "L dim"], *, mask: Mask = None) -> Float[Array, "H L N"]:
+        """How much each head and state takes from each pattern."""
+        return self.association.weights(states, self.patterns[...], mask=mask)
+
+    def descend(self, states: Float[Array, "L dim"], *, mask: Mask = None) -> Descent:
+        """The reads with their energies, under leading axes (H, L)."""
+        return self.association.descend(states, self.patterns[...], mask=mask)

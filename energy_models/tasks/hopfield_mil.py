@@ -1,0 +1,197 @@
+"""The task `hopfield-mil`: classifying bags of instances, by cross-validation."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from energy_models.data import Dataset, Subset, bags
+from energy_models.data.folds import stratified_folds
+from energy_models.errors import InputError
+from energy_models.nn import HopfieldPooling
+from energy_models.tasks.scores import roc_auc
+from energy_models.training.optimizer import AdamW
+from energy_models.training.settings import require_range
+from energy_models.training.task import Facts, Fold, Scores, Task
+
+_POOLINGS = ("hopfield", "mean", "max")
+_LARGEST_DEVIATION = 5.0  # a feature that is rare in training can be huge in a test bag
+
+
+@dataclass(frozen=True)
+class BagModel:
+    """The model."""
+
+    pooling: Literal["hopfield", "mean", "max"] = "hopfield"
+    """How a bag's instances become one vector. With "hopfield", the other two are trained as baselines."""
+    dim: int = 64
+    """The width of the embedding."""
+    layers: int = 1
+    """The embedding's layers."""
+    heads: int = 8
+    """Hopfield heads."""
+    head_dim: int = 8
+    """The width of a head."""
+    beta: float = 1.0
+    """The inverse temperature."""
+    steps: int = 1
+    """Hopfield reads."""
+    separation: Literal["softmax", "sparsemax", "entmax"] = "softmax"
+    """How the instances are weighted."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "dim layers heads head_dim steps", 1, prefix="model.")
+        require_range(self, "beta", 0, above=True, prefix="model.")
+
+
+class BagClassifier(nnx.Module):
+    """logit = linear(pool(embed(standardised instances))), for one bag of shape (N, F)."""
+
+    def __init__(self, features: int, model: BagModel, mean: Any, std: Any, dropout: Any, rngs: nnx.Rngs) -> None:
+        self.mean, self.std = (nnx.Variable(jnp.broadcast_to(jnp.float32(value), features)) for value in (mean, std))
+        self.dropout = nnx.Variable(jnp.float32(dropout))
+        widths = [features] + [model.dim] * (model.layers - 1)
+        self.embedding = nnx.List([nnx.Linear(width, model.dim, rngs=rngs) for width in widths])
+        self.head = nnx.Linear(model.dim, 1, rngs=rngs)
+        self.kind = model.pooling
+        options: dict[str, Any] = {name: getattr(model, name) for name in ("head_dim", "beta", "steps", "separation")}
+        # The values stay as they are embedded, so the three poolings differ only in how they weigh instances.
+        plain = {"normalise": ("states", "stored"), "project": ("states", "stored")}
+        hopfield = model.pooling == "hopfield"
+        self.pooling = HopfieldPooling(model.dim, model.heads, **options, **plain, rngs=rngs) if hopfield else None
+
+    def embed(self, instances: Float[Array, "N F"], key: PRNGKeyArray | None = None) -> Float[Array, "N D"]:
+        """Each instance's embedding. A `key` drops features, as in training."""
+        x = jnp.clip((instances - self.mean[...]) / self.std[...], -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
+        if key is not None:
+            kept = 1 - self.dropout[...]
+            x = jnp.where(jax.random.bernoulli(key, kept, x.shape[1:]), x / kept, 0)
+        for layer in self.embedding:
+            x = jax.nn.relu(layer(x))
+        return x
+
+    def __call__(
+        self, instances: Float[Array, "N F"], valid: Bool[Array, " N"], key: PRNGKeyArray | None = None
+    ) -> Array:
+        x = self.embed(instances, key)
+        if self.pooling is not None:
+            pooled = self.pooling(x, mask=valid)
+        else:
+            pooled = (
+                x.mean(0, where=valid[:, None]) if self.kind == "mean" else x.max(0, where=valid[:, None], initial=0)
+            )
+        return self.head(pooled)[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopfieldMIL(Task):
+    """Classify bags of instances by Hopfield, mean and max pooling. Without --data, on generated bags."""
+
+    name = "hopfield-mil"
+    select = "auc"
+
+    steps: int = 400
+    """Optimiser updates. A larger number extends a finished run."""
+    batch_size: int = 16
+    """Bags per update, for each fold."""
+    eval_every: int = 50
+    """Steps between scores on the validation bags."""
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=2e-3, weight_decay=0.1))
+    model: BagModel = field(default_factory=BagModel)
+    folds: int = 10
+    """Stratified folds. Each is the test set once, and the next one is its validation set."""
+    repeats: int = 1
+    """Repetitions of the cross-validation, with new folds."""
+    dropouts: tuple[float, ...] = (0.0, 0.25, 0.5, 0.75)
+    """The shares of features to drop in training. Validation picks one for each fold."""
+    bag_column: str | None = None
+    """In a table: the column that names each row's bag."""
+    label_column: str | None = None
+    """In a table: the column of labels."""
+    ignore_columns: tuple[str, ...] = ()
+    """In a table: columns that are not features."""
+    positive: str | None = None
+    """The label of the positive class, if its name does not tell."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "folds", 3)
+        require_range(self, "repeats", 1)
+        require_range(self, "dropouts", 0, 0.99)
+        if not self.dropouts:
+            raise InputError("dropouts needs at least one value")
+        if self.model.pooling == "hopfield" and self.model.dim % self.model.heads:
+            raise InputError(f"model.heads must divide model.dim, {self.model.dim}, got {self.model.heads}")
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        if self.data is None:
+            print("No --data was given, so the bags are generated.", file=sys.stderr)
+            data = bags.generated_bags()
+        else:
+            columns: dict[str, Any] = {
+                name: getattr(self, name) for name in ("bag_column", "label_column", "ignore_columns")
+            }
+            data = bags.open_bags(self.data, positive=self.positive, **columns)
+        if facts is not None and data.shape[1] != facts["features"]:
+            raise InputError(
+                f"{self.data}: has {data.shape[1]} features, and the model was trained on {facts['features']}"
+            )
+        return data
+
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        source = data.splits["train"]
+        if not isinstance(source, bags.Bags):
+            raise InputError("hopfield-mil needs bags: a file's path, or the result of energy_models.data.open_bags")
+        owner = np.repeat(np.arange(len(source)), np.diff(source.offsets))
+
+        def fold(*parts: np.ndarray) -> Fold:
+            seen = source.features[np.isin(owner, parts[0])].astype(float)
+            std = seen.std(0)
+            train, validation, test = (Subset(source, part) for part in parts)
+            # A feature that is constant in training has untrained weights, so it is switched off.
+            return Fold(
+                train, validation, test, {"mean": seen.mean(0), "std": np.where(np.ptp(seen, axis=0) > 0, std, np.inf)}
+            )
+
+        seeds = [(self.seed, repeat) for repeat in range(self.repeats)]
+        return [fold(*parts) for seed in seeds for parts in stratified_folds(source.labels, self.folds, seed)]
+
+    def describe(self, data: Dataset, fold: Fold) -> Facts:
+        return {"features": data.shape[1], "classes": list(data.classes)}
+
+    def candidates(self) -> Sequence[Mapping[str, float]]:
+        return [{"dropout": share} for share in self.dropouts]
+
+    def build(self, facts: Facts, rngs: nnx.Rngs, mean: Any = 0.0, std: Any = 1.0, dropout: Any = 0.0) -> BagClassifier:
+        return BagClassifier(facts["features"], self.model, mean, std, dropout, rngs)
+
+    def loss(self, model: BagClassifier, batch: Any, key: PRNGKeyArray) -> Array:
+        logits = jax.vmap(model)(batch["instances"], batch["valid"], jax.random.split(key, len(batch["label"])))
+        return optax.sigmoid_binary_cross_entropy(logits, batch["label"]).mean()
+
+    def score(self, model: BagClassifier, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
+        values = {"logit": jax.vmap(model)(batch["instances"], batch["valid"]), "label": batch["label"]}
+        if (pooling := model.pooling) is not None:
+            values["descent"] = jax.vmap(lambda x, valid: pooling.descend(model.embed(x), mask=valid))(
+                batch["instances"], batch["valid"]
+            )
+        return values
+
+    def summarise(self, values: Mapping[str, np.ndarray]) -> Scores:
+        logits, labels = values["logit"], values["label"]
+        return {"auc": roc_auc(logits, labels), "accuracy": float(np.mean((logits > 0) == labels))}
+
+    def rivals(self) -> Mapping[str, Task]:
+        others: Any = _POOLINGS[1:] if self.model.pooling == "hopfield" else ()
+        return {
+            f"{kind}_pooling": dataclasses.replace(self, model=dataclasses.replace(self.model, pooling=kind))
+            for kind in others
+        }
