@@ -30,7 +30,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             if read_only
             else ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         )
-        self._manager = ocp.CheckpointManager(path, options=options)
+        with contextlib.nullcontext() if read_only else self._writing():
+            self._manager = ocp.CheckpointManager(path, options=options)
 
     @property
     def latest(self) -> int | None:

@@ -1,8 +1,10 @@
 """The run folder: its files, their format, and the rules for reusing it."""
 
+import contextlib
 import json
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -40,7 +42,10 @@ class RunFolder:
             raise InputError("the run folder's path is empty")
         self.path = epath.Path(path)
         self.remote = is_remote(self.path)
-        if not self.remote:
+        if self.remote:
+            with self._reading():
+                _stop_caching_listings(self.path)
+        else:
             self.path = self.path.expanduser().resolve()
         self.checkpoints = self.path / "checkpoints"
 
@@ -48,17 +53,21 @@ class RunFolder:
         """Replace a file in one go: a reader finds the old one or the new one, whatever happens."""
         target = self.path / name
         staged = target if self.remote else self.path / f"{name}{_PARTIAL}"
+        content = content.encode() if isinstance(content, str) else content
         try:
             if not self.remote:
                 target.parent.mkdir(parents=True, exist_ok=True)
             with staged.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
+                file.write(content)
                 if not self.remote:
                     file.flush()
                     os.fsync(file.fileno())
             if not self.remote:
                 staged.replace(target)
-        except OSError as error:
+        except Exception as error:  # a store's client raises kinds of its own
+            if not self.remote:
+                with contextlib.suppress(OSError):
+                    staged.unlink()
             raise TrainingError(f"cannot write {target}: {error}") from error
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
@@ -81,10 +90,11 @@ class RunFolder:
 
     def manifest(self) -> Manifest:
         """The manifest of what must be a run."""
-        content = self.read_json("run.json") if self.path.is_dir() else None
-        if content is None:
-            problem = "is not a run folder: it has no run.json" if self.path.exists() else "no such run folder"
-            raise InputError(f"{self.path}: {problem}.")
+        with self._reading():
+            content = self.read_json("run.json") if self.path.is_dir() else None
+            if content is None:
+                problem = "is not a run folder: it has no run.json" if self.path.exists() else "no such run folder"
+                raise InputError(f"{self.path}: {problem}.")
         try:
             return Manifest(**{name: content[name] for name in Manifest.__annotations__})
         except KeyError as error:
@@ -99,11 +109,14 @@ class RunFolder:
 
     def require_usable(self) -> None:
         """Refuse a path that holds anything but a run."""
-        if not self.path.exists():
-            return
-        if not self.path.is_dir():
-            raise InputError(f"{self.path}: is a file. Choose a new folder for the run.")
-        others = {entry.name for entry in self.path.iterdir()} - _CLUTTER - {self.path.name if self.remote else ""}
+        with self._reading():
+            if not self.path.exists():
+                return
+            if not self.path.is_dir():
+                raise InputError(f"{self.path}: is a file. Choose a new folder for the run.")
+            others = {entry.name for entry in self.path.iterdir()} - _CLUTTER
+            if self.remote and not (self.path / self.path.name).exists():
+                others.discard(self.path.name)  # a folder's placeholder object is listed under the folder's name
         if "run.json" in others:
             self.manifest()
         elif others:
@@ -117,6 +130,16 @@ class RunFolder:
         else:
             self.write_json("run.json", asdict(manifest))
         self.write("config.toml", config)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Missing credentials or permissions show at the first look, as any of a client's errors."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"{self.path}: cannot be read: {error}") from error
 
     def _require_same(self, task: Task, manifest: Manifest) -> None:
         (name, table), stored = self.recipe(), self.manifest()
@@ -137,6 +160,18 @@ class RunFolder:
                 f"{self.path}: holds a run with other settings: {'; '.join(differences)}. "
                 f"Choose another folder, or resume with --config {self.path / 'config.toml'}."
             )
+
+
+def _stop_caching_listings(path: epath.Path) -> None:
+    """By default fsspec keeps a listing for ever, which hides what other jobs, hosts and TensorStore write.
+
+    Orbax reads through the same file system object, and epath has no public way to configure it.
+    """
+    backend = getattr(path, "_backend", None)
+    if backend is not None and hasattr(backend, "fs"):  # TensorFlow's backend has none
+        listings = backend.fs(path).dircache
+        listings.use_listings_cache = False
+        listings.clear()
 
 
 def stored_task(like: Task | type[Task], table: dict[str, Any]) -> Task:

@@ -55,12 +55,14 @@ def _lease(folder: RunFolder) -> Iterator[Callable[[], None]]:
             return path.read_text()
         except FileNotFoundError:
             return ""
+        except Exception as error:  # a store's client raises kinds of its own
+            raise TrainingError(f"cannot read {path}: {error}") from error
 
     def beat() -> None:
         for count in itertools.count(1):
             if done.wait(HEARTBEAT_SECONDS):
                 return
-            with contextlib.suppress(OSError, TrainingError):  # the next beat tries again
+            with contextlib.suppress(TrainingError):  # the next beat tries again
                 if not read().startswith(name):
                     return
                 folder.write(LOCK_FILE, f"{name} {count}")
@@ -69,12 +71,16 @@ def _lease(folder: RunFolder) -> Iterator[Callable[[], None]]:
         if not read().startswith(name):
             raise TrainingError(f"{folder.path}: another job has taken over this folder, so this one stops.")
 
-    seen = read()
-    for _ in range(4 * _MISSED_BEATS if seen else 0):
-        time.sleep(HEARTBEAT_SECONDS / 4)
-        if read() not in (seen, ""):
-            raise _in_use(folder)
-    folder.write(LOCK_FILE, f"{name} 0")
+    try:
+        seen = read()
+        for _ in range(4 * _MISSED_BEATS if seen else 0):
+            time.sleep(HEARTBEAT_SECONDS / 4)
+            if read() not in (seen, ""):
+                raise _in_use(folder)
+        folder.write(LOCK_FILE, f"{name} 0")
+    except TrainingError as error:
+        hint = "Check that the bucket exists and that you may write to it."
+        raise InputError(f"{folder.path}: cannot be used as a run folder: {error}. {hint}") from None
     time.sleep(HEARTBEAT_SECONDS / 5)  # of two that start together, the later write wins
     if not read().startswith(name):
         raise _in_use(folder)
@@ -85,5 +91,6 @@ def _lease(folder: RunFolder) -> Iterator[Callable[[], None]]:
     finally:
         done.set()
         heart.join()
-        if read().startswith(name):
-            path.unlink()
+        with contextlib.suppress(Exception):  # a lock left behind only delays the next job
+            if read().startswith(name):
+                path.unlink()

@@ -1,14 +1,17 @@
 """`metrics.jsonl`, with one line for each step, and its copy for TensorBoard."""
 
+import contextlib
 import json
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from energy_models.errors import InputError, TrainingError
 from energy_models.training.folder import RunFolder, to_json
 
 METRICS_FILE = "metrics.jsonl"
+_BOARD_FOLDER = "tensorboard"
 _SECONDS_BETWEEN_APPENDS = 2.0
 
 
@@ -48,23 +51,22 @@ class MetricsLog:
         """Make the rows durable. This comes before each checkpoint, so that none is ever missing."""
         self._flushed_at = time.monotonic()
         if self._board is not None:
-            self._board.flush()
+            with _writing(self._folder.path / _BOARD_FOLDER):
+                self._board.flush()
         if self._folder.remote:
             return self._rewrite()
         path = self._folder.path / METRICS_FILE
-        try:
-            with open(path, "a", encoding="utf-8") as file:
-                file.writelines(self._unwritten)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise TrainingError(f"cannot write {path}: {error}") from error
+        with _writing(path), open(path, "a", encoding="utf-8") as file:
+            file.writelines(self._unwritten)
+            file.flush()
+            os.fsync(file.fileno())
         self._unwritten.clear()
 
     def close(self) -> None:
         """Release TensorBoard's writer."""
         if self._board is not None:
-            self._board.close()
+            with _writing(self._folder.path / _BOARD_FOLDER):
+                self._board.close()
 
     def _rewrite(self) -> None:
         self._folder.write(METRICS_FILE, "".join(self._unwritten))
@@ -72,9 +74,18 @@ class MetricsLog:
             self._unwritten.clear()
 
 
+@contextlib.contextmanager
+def _writing(path: os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a store's client raises kinds of its own
+        raise TrainingError(f"cannot write {path}: {error}") from error
+
+
 def _open_tensorboard(folder: RunFolder, start: int) -> Any:
     try:
         from tensorboardX import SummaryWriter
     except ImportError:
         raise InputError("--tensorboard needs tensorboardX: pip install tensorboardX") from None
-    return SummaryWriter(str(folder.path / "tensorboard"), purge_step=start + 1)
+    with _writing(folder.path / _BOARD_FOLDER):
+        return SummaryWriter(str(folder.path / _BOARD_FOLDER), purge_step=start + 1)
