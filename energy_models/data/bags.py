@@ -40,6 +40,7 @@ class Bags:
     """Bag `i` is `features[offsets[i] : offsets[i + 1]]`, and its label is 1 if it is positive.
 
     An example is `{"instances": float32 (largest, F), "valid": bool (largest,), "label": int32}`, padded with zeros.
+    `columns` names the features, if they came from a table.
     """
 
     def __init__(
@@ -48,11 +49,12 @@ class Bags:
         offsets: Int[np.ndarray, " bags+1"],
         labels: Int[np.ndarray, " bags"],
         names: Sequence[str],
+        columns: Sequence[str] = (),
     ) -> None:
         self.features = np.asarray(features, np.float32)
         self.offsets = np.asarray(offsets, np.int64)
         self.labels = np.asarray(labels, np.int32)
-        self.names = tuple(names)
+        self.names, self.columns = tuple(names), tuple(columns)
         self.largest = int(np.diff(self.offsets).max())
 
     def __len__(self) -> int:
@@ -115,7 +117,8 @@ def open_bags(
     values = table.numbers(features, "If the column is not a feature, name it in ignore_columns.")
     _warn_of_leaks(table, features, values)
     bags, labels = table.columns[bag], table.columns[label]
-    return _group(name, values, bags, labels, positive, lambda row: f"{name}, line {table.lines[row]}")
+    columns = [table.header[column] for column in features]
+    return _group(name, values, bags, labels, positive, lambda row: f"{name}, line {table.lines[row]}", columns)
 
 
 def generated_bags() -> Dataset:
@@ -138,8 +141,6 @@ def _read(name: str) -> bytes:
         path = epath.Path(name).expanduser()
         if name.startswith("tfds:") or path.is_dir():
             raise InputError(f"{name}: is a folder or TFDS data, as open_images reads for images. {KNOWN_KINDS}.")
-        if not blobs.is_remote(path) and path.exists() and not os.path.isfile(path):
-            raise InputError(f"{name}: is a pipe or a device. Save its content to a file.")
         content = read_bytes(name, MAX_FILE_BYTES)
     if not content.startswith(tuple(blobs.DECOMPRESSORS)):
         return content
@@ -214,6 +215,7 @@ def _group(
     labels: Sequence[str],
     positive: str | None,
     where: Where,
+    columns: Sequence[str] = (),
 ) -> Dataset:
     with np.errstate(over="ignore", invalid="ignore"):
         features = values.astype(np.float32) + np.float32(0)  # −0 becomes 0, for the digest
@@ -243,7 +245,8 @@ def _group(
             f"{list(numbers)[sizes.argmax()]!r}, are past the limit of {MAX_PADDED_BYTES // limits.MIB:,} MiB."
         )
     offsets = np.concatenate([[0], sizes.cumsum()])
-    return _dataset(Bags(features[np.argsort(owner, kind="stable")], offsets, bag_labels, list(numbers)), classes)
+    features = features[np.argsort(owner, kind="stable")]
+    return _dataset(Bags(features, offsets, bag_labels, list(numbers), columns), classes)
 
 
 def _plain(text: str) -> str:

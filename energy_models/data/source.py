@@ -15,7 +15,8 @@ class Source(Protocol):
     """Examples by index, safe to read from several threads.
 
     An example is `{"image": float32 (H, W, C) in [0, 1]}` or `{"tokens": float32 (N, D)}`, with an int32
-    `"label"` where the data has labels. A source may also offer `take(indices)`, a whole batch at once.
+    `"label"` where the data has labels; `Bags` have their own.
+    A source may also offer `take(indices)`, a whole batch at once.
     """
 
     def __len__(self) -> int: ...
@@ -71,7 +72,7 @@ class Dataset:
         kind: The format that was recognised.
         splits: Always "train"; "validation" and "test" where the data has them.
         classes: The name of each label; empty without labels.
-        shape: Of one example: (H, W, C) for images, (N, D) for tokens.
+        shape: Of one example: (H, W, C) for images, (N, D) for tokens, (largest, F) for bags.
         digest: Identifies the stored content, wherever it lies and however it is packed.
     """
 

@@ -5,6 +5,7 @@ import os
 
 from etils import epath
 
+from energy_models.data.blobs import is_remote
 from energy_models.errors import InputError
 
 _MARKS = (
@@ -23,6 +24,8 @@ def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
             raise InputError(f"{path}: no such file.")
         if file.is_dir():
             raise InputError(f"{path}: is a folder, and a file was expected.")
+        if not is_remote(file) and not os.path.isfile(file):
+            raise InputError(f"{path}: is a pipe or a device. Save its content to a file.")
         if file.stat().length > limit:
             raise InputError(f"{path}: has {file.stat().length:,} bytes, and the limit is {limit:,}.")
         return file.read_bytes()

@@ -16,7 +16,7 @@ from energy_models.data import Dataset
 from energy_models.data.wrapping import as_dataset
 from energy_models.errors import InputError
 from energy_models.runs.reporting import write_report
-from energy_models.runs.run import Run, baseline_results, test_results, weights_to_use
+from energy_models.runs.run import Run, baseline_results, rival_folder, test_results, weights_to_use
 from energy_models.training.devices import Devices, on_first_host
 from energy_models.training.folder import Manifest, RunFolder
 from energy_models.training.lock import exclusive
@@ -82,7 +82,7 @@ def _fit(
         if previous.get("steps") != task.steps:
             state, best = trainer.train(folder, lambda: guards[0]())
             rivals = {
-                name: _fit(rival, data, RunFolder(folder.path / "baselines" / name), optimizer, own_data)
+                name: _fit(rival, data, rival_folder(folder, name), optimizer, own_data)
                 for name, rival in task.rivals().items()
             }
             _conclude(trainer, folder, folds, rivals, *weights_to_use(state.weights, best))

@@ -68,35 +68,34 @@ class Run:
 
         Args:
             data: A path or source, as for `fit`. The default is the run's own. Other data is scored on
-                its test split, or as a whole if it has none; only in the first case are there baselines.
+                its test split, or as a whole if it has none;
+                only in the first case are baselines fitted to it.
         """
-        task, manifest = self.task, self._manifest
-        if isinstance(data, str | os.PathLike):
-            task, data = dataclasses.replace(task, data=os.fspath(data)), None
-            dataset = task.open_data(manifest.facts)
-        elif data is not None:
-            dataset = as_dataset(data)
-        elif manifest.own_data:
-            raise InputError(f"{self.path}: was trained on data passed from Python, so name the data to score")
-        else:
-            dataset = task.open_data(manifest.facts)
-            if dataset.digest != manifest.digest:
-                raise InputError(
-                    f"{task.data}: has changed since {self.path} was trained. To score it anyway, name it as the data."
-                )
-
+        dataset = self._open(data)
         step, weights, merit = self._restored
-        folds, with_baselines = self._folds_of(dataset)
-        scorer = Scorer(self._models, self._devices)
-        results = {
-            "format": FORMAT,
-            "task": task_name(task),
-            "steps": step,
-            **test_results(scorer, weights, merit, folds),
-        }
-        if with_baselines:
-            results["baselines"] = baseline_results(task, folds, manifest.facts)
-        return results
+        folds, can_fit_baselines = self._folds_of(dataset)
+        scores = test_results(Scorer(self._models, self._devices), weights, merit, folds)
+        baselines = baseline_results(self.task, folds, self._manifest.facts) if can_fit_baselines else {}
+        for name, task in self.task.rivals().items():
+            folder = rival_folder(self._folder, name)
+            if folder.read_json("results.json") is not None:
+                baselines[name] = Run(folder, task).evaluate(dataset)["test"]
+        return {"format": FORMAT, "task": task_name(self.task), "steps": step, **scores, "baselines": baselines}
+
+    def _open(self, data: Any) -> Dataset:
+        manifest = self._manifest
+        if isinstance(data, str | os.PathLike):
+            return dataclasses.replace(self.task, data=os.fspath(data)).open_data(manifest.facts)
+        if data is not None:
+            return as_dataset(data)
+        if manifest.own_data:
+            raise InputError(f"{self.path}: was trained on data passed from Python, so name the data to score")
+        dataset = self.task.open_data(manifest.facts)
+        if dataset.digest != manifest.digest:
+            raise InputError(
+                f"{self.task.data}: has changed since {self.path} was trained. To score it anyway, name it as the data."
+            )
+        return dataset
 
     def _folds_of(self, data: Dataset) -> tuple[Sequence[Fold], bool]:
         count = self._manifest.folds
@@ -148,6 +147,11 @@ def load_completer(path: str | os.PathLike[str]) -> ImageCompleter:
     if not isinstance(run.model, ImageCompleter):
         raise InputError(f"{path}: is a run of {task_name(run.task)}, whose model does not complete images.")
     return run.model
+
+
+def rival_folder(folder: RunFolder, name: str) -> RunFolder:
+    """Where a trained baseline keeps its own run."""
+    return RunFolder(folder.path / "baselines" / name)
 
 
 def weights_to_use(last: Any, best: Best | None) -> tuple[Weights, np.ndarray | None]:

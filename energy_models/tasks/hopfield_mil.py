@@ -13,7 +13,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from energy_models.data import Dataset, Subset, bags
+from energy_models.data import Dataset, Subset, bags, tables
 from energy_models.data.folds import stratified_folds
 from energy_models.errors import InputError
 from energy_models.nn import HopfieldPooling
@@ -140,10 +140,13 @@ class HopfieldMIL(Task):
                 name: getattr(self, name) for name in ("bag_column", "label_column", "ignore_columns")
             }
             data = bags.open_bags(self.data, positive=self.positive, **columns)
-        if facts is not None and data.shape[1] != facts["features"]:
-            raise InputError(
-                f"{self.data}: has {data.shape[1]} features, and the model was trained on {facts['features']}"
-            )
+        if facts is not None:
+            ours, theirs = facts["columns"], _columns(data)
+            if data.shape[1] != facts["features"] or (ours and theirs and ours != theirs):
+                raise InputError(
+                    f"{self.data}: must have the {facts['features']} feature columns that the model was trained on, "
+                    f"in the same order; it has {data.shape[1]}, starting {theirs[:8]} against {ours[:8]}"
+                )
         return data
 
     def split(self, data: Dataset) -> Sequence[Fold]:
@@ -165,7 +168,7 @@ class HopfieldMIL(Task):
         return [fold(*parts) for seed in seeds for parts in stratified_folds(source.labels, self.folds, seed)]
 
     def describe(self, data: Dataset, fold: Fold) -> Facts:
-        return {"features": data.shape[1], "classes": list(data.classes)}
+        return {"features": data.shape[1], "columns": _columns(data), "classes": list(data.classes)}
 
     def candidates(self) -> Sequence[Mapping[str, float]]:
         return [{"dropout": share} for share in self.dropouts]
@@ -195,3 +198,7 @@ class HopfieldMIL(Task):
             f"{kind}_pooling": dataclasses.replace(self, model=dataclasses.replace(self.model, pooling=kind))
             for kind in others
         }
+
+
+def _columns(data: Dataset) -> list[str]:
+    return [tables.key(name) for name in getattr(data.splits["train"], "columns", ())]

@@ -25,7 +25,7 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The tables of a TOML file."""
     try:
         return tomllib.loads(decode(read_bytes(path, MAX_RECIPE_BYTES), path))
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = " Put a path with backslashes in 'single quotes'." if "\\" in str(error) or "hex" in str(error) else ""
         raise InputError(f"{path}: is not valid TOML: {error}.{hint}") from None
 

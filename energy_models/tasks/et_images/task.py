@@ -100,6 +100,8 @@ class ETImages(Task):
     """The share of the patches that are hidden."""
     scored_visible: float = 0.1
     """The share of the patches that are visible and yet count in the training loss."""
+    simple_baselines: bool = True
+    """Score the mean image, the nearest neighbour and a Gaussian on the same masks."""
     probes: bool = False
     """Also score more descent steps than in training, and a linear classifier on the features."""
 
@@ -194,6 +196,8 @@ class ETImages(Task):
         return {"masked_mse": error, "psnr": -10 * math.log10(error) if error else math.inf}
 
     def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
+        if not self.simple_baselines:
+            return {}
         shape, patch_size = facts["shape"], facts["patch_size"]
 
         def masks(places: np.ndarray) -> np.ndarray:

@@ -1,0 +1,65 @@
+# %% [markdown]
+# # Hopfield memories: what they hold, and from how far they recall
+#
+# Every memory here is one call to `em.retrieve`, and `separation` picks its energy. Nothing is trained.
+
+# %%
+import matplotlib.pyplot as plt
+import numpy as np
+
+import energy_models as em
+
+images = em.data.take(em.data.fashion_mnist().splits["train"], np.arange(500))["image"]
+patterns = 2 * images.reshape(500, -1) - 1
+known = np.arange(784) < 392
+queries = np.where(known, patterns[:8], 0)
+
+# %% [markdown]
+# ## Dense and sparse recall
+#
+# We store 500 pictures and hide the lower half of eight. At this low β the softmax blends many of them. Sparsemax
+# gives most patterns a weight of exactly zero, and recalls far more sharply.
+
+# %%
+options = {"beta": 0.02, "similarity": "distance"}
+runs = {
+    name: em.retrieve(patterns, queries, steps=8, clamp=known, separation=name, **options)
+    for name in ("softmax", "sparsemax")
+}
+rows = np.stack([np.where(known, queries, np.nan), *(run.state for run in runs.values()), patterns[:8]])
+em.plot.image_grid((rows.reshape(4, 8, 28, 28, 1) + 1) / 2, rows=["query", *runs, "stored"])
+em.plot.energy(runs, relative=True)
+
+for name, run in runs.items():
+    em.assert_monotone(run)
+    weights = em.hopfield.pattern_weights(patterns, run.state, separation=name, **options)
+    print(f"{name}: patterns with any weight, by query: {(weights > 0).sum(1)}")
+
+# %% [markdown]
+# ## Capacity
+#
+# Now we store random ±1 patterns of 100 units, start at one of them, and see whether the state stays. The classical
+# network fails at about 0.14 patterns a unit. A steeper function of the overlap holds far more. Bands span three
+# sets of patterns.
+
+# %%
+models = {
+    "classical": {"separation": "classical"},
+    "cubic": {"separation": "polynomial", "power": 3},
+    "exponential": {"separation": "exponential", "beta": 1.0},
+}
+counts = [5, 10, 14, 20, 40, 100, 250, 500, 1000, 2000]
+capacity = {name: em.analysis.capacity_curve(100, counts, starts=20, **model) for name, model in models.items()}
+
+_, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
+em.plot.recall(capacity, ax=left).set_xscale("log")
+em.plot.recall(capacity, measure="exact", ax=right).set_xscale("log");
+
+# %% [markdown]
+# ## Basins
+#
+# With 10 patterns stored, how many bits of a query can be wrong? At one half, the query says nothing.
+
+# %%
+shares = np.linspace(0, 0.5, 11)
+em.plot.recall({name: em.analysis.basin_curve(100, 10, shares, **model) for name, model in models.items()});

@@ -1,0 +1,77 @@
+"""Every recipe loads, and its training step lowers for accelerators, sharded, without one being present."""
+
+import functools
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, AxisType
+
+from energy_models.data import take
+from energy_models.data.wrapping import as_dataset
+from energy_models.tasks.lookup import configure
+from energy_models.training.devices import Devices
+from energy_models.training.folder import read_task_recipe
+from energy_models.training.loop import Trainer
+from energy_models.training.models import Models
+from energy_models.training.step import train_step
+
+RECIPES = sorted((Path(__file__).parents[2] / "train").glob("*.toml"))
+
+
+def stand_in(task):
+    """Data in the shape of the recipe's, which is not here."""
+    if task.data is None:
+        return task.open_data()
+    side = task.image_size or 32
+    return as_dataset({"image": np.random.default_rng(0).random((4, side, side, 3), np.float32)})
+
+
+@functools.cache
+def lowered(recipe, *flags):
+    task = configure(read_task_recipe(recipe)[0], str(recipe), flags)
+    data = stand_in(task)
+    folds = task.split(data)
+    models, optimizer = Models(task, task.describe(data, folds[0]), len(folds)), task.optimizer.build(task.steps)
+    devices = Devices(mesh=AbstractMesh((4, task.model_shards), ("data", "model"), (AxisType.Auto,) * 2))
+
+    def batch_of(rows):
+        return jax.ShapeDtypeStruct(
+            (len(folds), task.batch_size, *rows.shape[1:]), rows.dtype, sharding=devices.by_example
+        )
+
+    state = Trainer(models, folds, optimizer, devices).shapes[0]
+    step = jax.jit(functools.partial(train_step, models, optimizer))
+    exported = jax.export.export(step, platforms=["tpu", "cuda"])(
+        state, jax.tree.map(batch_of, take(folds[0].train, [0]))
+    )
+    return models, exported
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.stem)
+def test_lowers_for_tpu_and_cuda_at_the_fast_precision(recipe):
+    _, exported = lowered(recipe)
+    assert exported.nr_devices >= 4
+    assert "stablehlo.dot_general" in exported.mlir_module()
+    assert "HIGHEST" not in exported.mlir_module()
+
+
+def test_the_papers_model_lowers_with_its_heads_and_memories_sharded():
+    models, exported = lowered(RECIPES[0].with_name("et-imagenet.toml"), "--model-shards", "2")
+    program = exported.mlir_module()
+    assert (models.parameters, exported.nr_devices) == (4_873_729, 8)
+    assert "HIGHEST" not in program
+    assert re.search(r"dot_general.*xbf16>.*xbf16>", program)
+    for shape in ("12x768x64", "3072x768"):
+        assert re.search(rf'tensor<{shape}xf32> {{sdy.sharding = #sdy.sharding<@\w+, \[{{"model"}}', program)
+
+
+def test_the_cifar_rivals_are_of_equal_size():
+    et, same_parameters, same_flops = (
+        lowered(RECIPES[0].with_name(f"{name}.toml"))[0]
+        for name in ("et-cifar10", "vit-cifar10-equal-parameters", "vit-cifar10-equal-flops")
+    )
+    assert same_parameters.parameters == pytest.approx(et.parameters, rel=0.02)
+    assert same_flops.merge(same_flops.one).flops() == pytest.approx(et.merge(et.one).flops(), rel=0.02)

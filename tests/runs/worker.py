@@ -1,0 +1,65 @@
+"""Trains the toy task in a process of its own: python -m tests.runs.worker OUT OPTIONS_AS_JSON."""
+
+import json
+import os
+import signal
+import sys
+import threading
+
+import jax
+
+out, options = sys.argv[1], json.loads(sys.argv[2])
+jax.config.update("jax_num_cpu_devices", options.pop("devices", 1))
+if "address" in options:
+    address, rank = options.pop("address"), options.pop("rank")
+    jax.distributed.initialize(
+        address,
+        2,
+        rank,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+        initialization_timeout=120,
+    )
+
+import energy_models as em  # noqa: E402
+from energy_models.data.batches import ShuffledBatches  # noqa: E402
+from energy_models.training.checkpoints import Checkpoints  # noqa: E402
+from energy_models.training.devices import start_jax  # noqa: E402
+from energy_models.training.loop import Trainer  # noqa: E402
+from tests.toy import Toy  # noqa: E402
+
+start_jax()
+name, delay = options.pop("signal", None), options.pop("delay", None)
+save, read, batches, rows_read = Checkpoints.save, ShuffledBatches.read, Trainer._batches, set()
+
+
+def send():
+    os.kill(os.getpid(), getattr(signal, name))
+
+
+def save_and_die(self, step, items):
+    """The signal arrives `delay` seconds after this process's second save began."""
+    if self.latest is not None and step > self.latest:
+        threading.Timer(delay, send).start()
+    save(self, step, items)
+
+
+def batches_and_signal(self, start):
+    for step, batch in batches(self, start):
+        if step == 5:
+            send()
+        yield step, batch
+
+
+def noting_rows(self, step, rows):
+    rows_read.update(rows.tolist())
+    return read(self, step, rows)
+
+
+ShuffledBatches.read = noting_rows
+if delay is not None:
+    Checkpoints.save = save_and_die
+elif name is not None:
+    Trainer._batches = batches_and_signal
+em.fit(Toy(**options), out=out)
+print(json.dumps(sorted(rows_read)))
