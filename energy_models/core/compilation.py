@@ -29,9 +29,11 @@ _CUSTOM_RULES = {
 def call_compiled(fn: Callable[[], Result]) -> Result:
     """Return `fn()`, compiled. Works under `jit`, `vmap` and `grad` too."""
     traced, shapes = jax.make_jaxpr(lambda: fn(), return_shape=True)()
-    differentiable = any(isinstance(const, jax.core.Tracer) for const in traced.consts)
-    program = _Program(_fingerprint(traced.jaxpr, differentiable), traced.jaxpr)
-    return jax.tree.unflatten(jax.tree.structure(shapes), _compile(program)(traced.consts))
+    if all(map(_is_plain, traced.consts)):
+        flat = _compile(_Program(_fingerprint(traced.jaxpr), traced.jaxpr))(traced.consts)
+    else:  # An outer `jit` compiles it anyway, and an outer `grad` must see this trace's own derivative rules.
+        flat = jax.core.eval_jaxpr(traced.jaxpr, traced.consts)
+    return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
 
 def as_argument(value: Any) -> Any:
@@ -88,6 +90,13 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield from equations(inner)
 
 
+def _is_plain(value: Any) -> bool:
+    """Whether a value is concrete, or only batched by `vmap`."""
+    while type(value).__name__ == "BatchTracer":
+        value = value.val
+    return not isinstance(value, jax.core.Tracer)
+
+
 @dataclass(frozen=True)
 class _Program:
     fingerprint: Hashable
@@ -102,7 +111,7 @@ def _compile(program: _Program) -> Callable[[list[Any]], list[Any]]:
     return jax.jit(descent)
 
 
-def _fingerprint(jaxpr: core.Jaxpr, differentiable: bool) -> Hashable:
+def _fingerprint(jaxpr: core.Jaxpr) -> Hashable:
     """A value that is equal for two programs only if they compute the same thing."""
     numbers: dict[core.Var, int] = {}
 
@@ -113,9 +122,9 @@ def _fingerprint(jaxpr: core.Jaxpr, differentiable: bool) -> Hashable:
 
     def parameter(value: Any) -> Hashable:
         if isinstance(value, core.ClosedJaxpr):
-            return _fingerprint(value.jaxpr, differentiable), tuple(map(_constant, value.consts))
+            return _fingerprint(value.jaxpr), tuple(map(_constant, value.consts))
         if isinstance(value, core.Jaxpr):
-            return _fingerprint(value, differentiable)
+            return _fingerprint(value)
         if isinstance(value, tuple | list):
             return tuple(map(parameter, value))
         try:
@@ -125,11 +134,8 @@ def _fingerprint(jaxpr: core.Jaxpr, differentiable: bool) -> Hashable:
         return value
 
     def equation(eqn: core.JaxprEqn) -> Hashable:
-        # Custom rules are wrapped anew by each trace, and the descent's own use of them is already
-        # in the program. But an outer `grad` calls them again, and would see the arrays that they
-        # closed over when first traced: such a program is not shared.
-        stale_rule = differentiable and eqn.params.get("num_consts")
-        ignored = () if stale_rule else _CUSTOM_RULES.get(eqn.primitive.name, ())
+        # Each trace wraps custom rules anew. Where the descent used one, its work is in the program.
+        ignored = _CUSTOM_RULES.get(eqn.primitive.name, ())
         params = tuple((name, parameter(value)) for name, value in eqn.params.items() if name not in ignored)
         return eqn.primitive, params, tuple(map(variable, [*eqn.invars, *eqn.outvars]))
 

@@ -56,7 +56,8 @@ def descend(
         key: For a random step rule, which gets a fresh key at each step.
         groups: Treat the rows of the state as several independent examples.
         record: A function of the state to keep along the way, in `Descent.records`.
-        edit: After step t = 1, 2, ..., replace x by `edit(x, t)`. This voids the promise of descent.
+        edit: After step t = 1, 2, ..., replace x by `edit(x, t)`. Such a run takes all its
+            steps, and is not promised to descend.
         recompute: In the backward pass, recompute each step and store only the states.
 
     Returns:

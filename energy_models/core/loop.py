@@ -89,10 +89,6 @@ class Loop:
         step = self.rule.step(problem, point._replace(gradient=slope), progress.carry, t, key)
         require_like("the step rule", step.x, point.x)
         x = problem.keep_clamped(step.x, point.x)
-        if self.edit is not None:
-            x = self.edit(x, t + 1)
-            require_like("edit", x, point.x)
-        x = jax.tree.map(lambda new, old: new.astype(old.dtype), x, point.x)
 
         if step.status is not None:
             # The graver verdict wins: a state on level ground meets `tol`, and may be stalled all the same.
@@ -106,6 +102,11 @@ class Loop:
         if stops:
             x = examples.select(moved, x, point.x)
         size = jnp.where(moved, step.size, 0).astype(problem.dtype)
+        if self.edit is not None:  # an edit can wake a state at rest, so such a run never stops
+            x, stops = self.edit(x, t + 1), False
+            status, moved = progress.status, jnp.ones_like(moved)
+            require_like("edit", x, point.x)
+        x = jax.tree.map(lambda new, old: new.astype(old.dtype), x, point.x)
         after = _Progress(x, step.carry, status, progress.steps_taken + moved, accepted)
         return after, (_Reading(point.energy, point.terms, point.magnitude), size), moved if stops else None
 

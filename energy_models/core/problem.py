@@ -120,7 +120,9 @@ class Problem:
             return jnp.full(self.examples.shape, self.activation.has_lagrangian)
         zeros = jax.tree.map(jnp.zeros_like, x)
         irregular = jax.tree.map(lambda a: (2 + jnp.sin(jnp.arange(a.size))).reshape(a.shape).astype(a.dtype), x)
-        _, response = jax.jvp(self.activation, (x,), (self.keep_clamped(irregular, zeros),))
+        # Not at x itself: where its free entries are all 0, a norm couples nothing to first order.
+        nearby = jax.tree.map(jnp.add, x, irregular)
+        _, response = jax.jvp(self.activation, (nearby,), (self.keep_clamped(irregular, zeros),))
         return ~(self.examples.largest(self.keep_clamped(zeros, response)) > 0)
 
     def _named(self, value: Any) -> dict[str, Array]:

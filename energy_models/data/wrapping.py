@@ -10,6 +10,7 @@ from energy_models.data.digests import SAMPLED_FILES, Digest, spread
 from energy_models.data.source import Dataset, take
 from energy_models.errors import InputError
 
+_WHOLE_BYTES = 2**26
 _SPLITS = {"train", "validation", "test"}
 
 
@@ -35,7 +36,7 @@ class Columns:
 def as_dataset(data: Any) -> Dataset:
     """A `Dataset` from an indexable source, a dict of arrays, or a dict of those by split.
 
-    Its digest covers each split's length and up to 512 of its examples.
+    Its digest covers each split's length, up to 512 of its examples, and the whole of each array up to 64 MiB.
     """
     if isinstance(data, Dataset):
         return data
@@ -46,6 +47,10 @@ def as_dataset(data: Any) -> Dataset:
     digest = Digest()
     for name, source in splits.items():
         digest.add(name, len(source))
+        arrays = source.arrays.values() if isinstance(source, Columns) else [source]
+        digest.add(
+            *(array.tobytes() for array in arrays if isinstance(array, np.ndarray) and array.nbytes <= _WHOLE_BYTES)
+        )
         for index in spread(len(source), SAMPLED_FILES):
             digest.add(
                 *(

@@ -132,7 +132,9 @@ class Hierarchy:
             terms[name] = terms.get(name, 0) - jnp.sum(arriving.reshape(upper.shape) * upper)
         return terms
 
-    def descend(self, x0: Layers, *, steps: int, step: Any = None, **options: Any) -> Descent:
+    def descend(
+        self, x0: Layers, *, steps: int, step: Any = None, clamp: Mapping[str, Any] | None = None, **options: Any
+    ) -> Descent:
         """Descend from some layers' states. The others start at 0, in the shapes that reach them from below.
 
         By default a step sets each layer in turn to its input, the layers not given first, which
@@ -140,10 +142,10 @@ class Hierarchy:
         where ℓ is the steepest slope of an activation. `clamp` may name only some of the layers.
         Other options go to `em.descend`.
         """
-        if unknown := {*x0, *options.get("clamp", ())} - self.layers.keys():
+        if unknown := {*x0, *(clamp or ())} - self.layers.keys():
             raise ValueError(f"there is no layer {min(unknown)!r}; the layers are {list(self.layers)}")
-        if "clamp" in options:
-            options["clamp"] = {name: options["clamp"].get(name, False) for name in self.layers}
+        if clamp is not None:
+            options["clamp"] = {name: clamp.get(name, False) for name in self.layers}
         # A given layer that moved first would lose the cue before anything had read it.
         rule = LayerSweep(sorted(self.layers, key=x0.__contains__)) if step is None else step
         return descend(

@@ -85,6 +85,8 @@ def retrieve(
     _require_options(separation, beta=beta, alpha=alpha, power=power, similarity=similarity, normalise=normalise)
     patterns, queries, mask = _checked(patterns, queries, mask)
     clamp = _per_query("clamp", clamp, queries, "D", queries.shape[-1])
+    if clamp is not None and normalise is not None:
+        raise ValueError("clamp cannot go with normalise, which rescales the known coordinates with the rest")
     if separation in _BINARY:
         require_binary("patterns", patterns)
         require_binary("queries", queries)
@@ -100,8 +102,8 @@ def retrieve(
         return dataclasses.replace(run, state=run.activation)
 
     def recall_all() -> Descent:
-        stored = patterns if norm is None else norm(patterns)
-        size = _numbers_per_query(separation, *patterns.shape)
+        stored = _usable(patterns, mask, norm)
+        size = _numbers_per_query(separation, *patterns.shape, own_masks=mask is not None and mask.ndim == 2)
         return _over_queries(functools.partial(recall, stored), size, queries, mask, clamp)
 
     return call_compiled(recall_all)
@@ -134,7 +136,9 @@ def pattern_weights(
         weights = modern_weights(norm(query), stored, beta, alpha=exponent, similarity=similarity, mask=mask)
         return weights if top_k is None else tuple(jax.lax.top_k(weights, min(top_k, len(weights))))
 
-    return call_compiled(lambda: _over_queries(functools.partial(weigh, norm(patterns)), len(patterns), queries, mask))
+    return call_compiled(
+        lambda: _over_queries(functools.partial(weigh, _usable(patterns, mask, norm)), len(patterns), queries, mask)
+    )
 
 
 def _model(
@@ -165,10 +169,20 @@ def _model(
     return lambda s: dense_hopfield(s, patterns, **settings), DenseSweep(patterns, **settings)
 
 
-def _numbers_per_query(separation: str, count: int, width: int) -> int:
+def _usable(patterns: Array, mask: Array | None, norm: Any) -> Array:
+    """The store as it is read. A row that no query may use is zeroed, so that not even a NaN in it gets through."""
+    if mask is not None:
+        patterns = jnp.where(jnp.atleast_2d(mask).any(0)[:, None], patterns, 0)
+    return patterns if norm is None else norm(patterns)
+
+
+def _numbers_per_query(separation: str, count: int, width: int, *, own_masks: bool) -> int:
     """The size of the largest array that a query needs for itself."""
     block = min(count, store.BLOCK)
-    return {"softmax": min(count, 4 * block), "epanechnikov": block * width, "classical": width}.get(separation, count)
+    classical = (count + width) * width if own_masks else width  # with its own mask, its own weights
+    return {"softmax": min(count, 4 * block), "epanechnikov": block * width, "classical": classical}.get(
+        separation, count
+    )
 
 
 def _over_queries(fn: Callable[..., Any], numbers_per_query: int, queries: Array, *rest: Array | None) -> Any:

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.metadata
 import os
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from energy_models.errors import InputError
 from energy_models.runs.reporting import write_report
 from energy_models.runs.run import Run, baseline_results, rival_folder, test_results, weights_to_use
 from energy_models.training.devices import Devices, on_first_host
-from energy_models.training.folder import Manifest, RunFolder
+from energy_models.training.folder import Manifest, RunFolder, config_text
 from energy_models.training.lock import exclusive
 from energy_models.training.loop import Trainer
 from energy_models.training.models import Models
@@ -72,20 +73,27 @@ def _fit(
     manifest = Manifest(data.digest, task.describe(data, folds[0]), len(folds), own_data, optimizer is not None)
     models = Models(task, manifest.facts, len(folds))
     trainer = Trainer(models, folds, optimizer or task.optimizer.build(task.steps), Devices(task.model_shards))
-    trainer.rehearse()  # a mistake in the task should not leave a folder that refuses its correction
+    config_text(task)
+    trainer.rehearse()
 
     with contextlib.ExitStack() as stack:
         guards: list[Callable[[], None]] = []
         on_first_host(lambda: guards.append(stack.enter_context(exclusive(folder))))
+
+        def require_held() -> None:
+            guards[0]()
+
         on_first_host(lambda: folder.claim(task, manifest))
-        previous = folder.read_json("results.json") or {}
-        if previous.get("steps") != task.steps:
-            state, best = trainer.train(folder, lambda: guards[0]())
-            rivals = {
-                name: _fit(rival, data, rival_folder(folder, name), optimizer, own_data)
-                for name, rival in task.rivals().items()
-            }
-            _conclude(trainer, folder, folds, rivals, *weights_to_use(state.weights, best))
+        if folder.results() is not None:
+            print(f"{folder.path} is already finished at step {task.steps}; nothing was trained.", file=sys.stderr)
+            return Run(folder, task)
+        state, best = trainer.train(folder, require_held)
+        rivals = {
+            name: _fit(rival, data, rival_folder(folder, name), optimizer, own_data)
+            for name, rival in task.rivals().items()
+        }
+        on_first_host(require_held)
+        _conclude(trainer, folder, folds, rivals, *weights_to_use(state.weights, best))
     return Run(folder, task)
 
 

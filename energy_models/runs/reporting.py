@@ -59,7 +59,7 @@ class Comparison:
             folder.manifest()
             name, table = folder.recipe()
             configs[label] = {"task": name, **_flat(table)}
-            scores[label] = _headline(folder.read_json("results.json"))
+            scores[label] = _headline(folder.results())
         keys = dict.fromkeys(key for config in configs.values() for key in config)
         differing = {key: {label: config.get(key, "") for label, config in configs.items()} for key in keys}
         differing = {key: row for key, row in differing.items() if len(set(map(str, row.values()))) > 1}

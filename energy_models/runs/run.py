@@ -44,7 +44,7 @@ class Run:
     @property
     def results(self) -> dict[str, Any] | None:
         """The content of `results.json`, or None until the run has finished."""
-        return self._folder.read_json("results.json")
+        return self._folder.results()
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -78,7 +78,7 @@ class Run:
         baselines = baseline_results(self.task, folds, self._manifest.facts) if can_fit_baselines else {}
         for name, task in self.task.rivals().items():
             folder = rival_folder(self._folder, name)
-            if folder.read_json("results.json") is not None:
+            if folder.results() is not None:
                 baselines[name] = Run(folder, task).evaluate(dataset)["test"]
         return {"format": FORMAT, "task": task_name(self.task), "steps": step, **scores, "baselines": baselines}
 

@@ -26,7 +26,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     def __init__(self, path: epath.Path, *, read_only: bool = False) -> None:
         self.path = path
         options = (
-            ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
+            ocp.CheckpointManagerOptions(create=False)
             if read_only
             else ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         )

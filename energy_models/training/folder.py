@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import tomllib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -100,6 +101,11 @@ class RunFolder:
         except KeyError as error:
             raise InputError(f"{self.path / 'run.json'}: is damaged: it lacks {error}.") from None
 
+    def results(self) -> dict[str, Any] | None:
+        """`results.json`, or None if the run is not finished, as while it is being extended."""
+        results = self.read_json("results.json")
+        return results if results and results.get("steps") == self.recipe()[1].get("steps") else None
+
     def recipe(self) -> tuple[str, dict[str, Any]]:
         """The task's name and settings in `config.toml`."""
         name, table = read_task_recipe(self.path / "config.toml")
@@ -124,8 +130,9 @@ class RunFolder:
 
     def claim(self, task: Task, manifest: Manifest) -> None:
         """Start a run here, or check that the one here is this one."""
-        config = tomli_w.dumps({"format": FORMAT, "task": task_name(task), **settings.to_table(task)})
-        if (self.path / "config.toml").exists() or self.checkpoints.exists():
+        config = config_text(task)
+        # A run that never reached a checkpoint has nothing to lose, and may be started with better settings.
+        if self.checkpoints.exists() and any(entry.name.isdecimal() for entry in self.checkpoints.iterdir()):
             self._require_same(task, manifest)
         else:
             self.write_json("run.json", asdict(manifest))
@@ -172,6 +179,20 @@ def _stop_caching_listings(path: epath.Path) -> None:
         listings = backend.fs(path).dircache
         listings.use_listings_cache = False
         listings.clear()
+
+
+def config_text(task: Task) -> str:
+    """The task's `config.toml`. Settings that would not read back the same are refused now, before any training."""
+    table = settings.to_table(task, stored_task(task, {}))
+    if reserved := table.keys() & {"format", "task"}:
+        raise InputError(f"a setting cannot be called {min(reserved)}, which config.toml uses itself")
+    try:
+        same = settings.flatten(stored_task(task, tomllib.loads(tomli_w.dumps(table)))) == settings.flatten(task)
+    except InputError as error:
+        raise InputError(f"the task's settings cannot be read back from config.toml: {error}") from None
+    if not same:
+        raise InputError("the task's settings do not read back the same from config.toml; use plain values")
+    return tomli_w.dumps({"format": FORMAT, "task": task_name(task), **table})
 
 
 def stored_task(like: Task | type[Task], table: dict[str, Any]) -> Task:

@@ -24,7 +24,7 @@ from energy_models.training.models import Models
 from energy_models.training.scoring import Scorer
 from energy_models.training.signals import stop_requests
 from energy_models.training.step import TrainState, train_step
-from energy_models.training.task import Fold
+from energy_models.training.task import Fold, Scores
 
 
 class Trainer:
@@ -69,14 +69,16 @@ class Trainer:
             checkpoints = stack.enter_context(Checkpoints(folder.checkpoints))
             self.state, self.best = self._resume(checkpoints)
             start = checkpoints.latest or 0
+            if not start:  # a fault in scoring should show now, not after the first stretch of training
+                self._merits()
             on_first_host(lambda: self._open_log(stack, folder, start))
             bar = stack.enter_context(_progress_bar(folder, start, self.task.steps))
 
             def finish(step: int, metrics: dict[str, Any], validation: dict[str, float]) -> None:
                 row = {"step": step, **{name: value.item() for name, value in jax.device_get(metrics).items()}}
-                _require_finite(row, checkpoints.latest)
                 if self._log is not None:
                     self._log.add(row | validation)
+                _require_finite(row, checkpoints.latest, before_raising=lambda: self._flush_log(require_held))
                 bar.set_postfix(loss=f"{row['loss']:.4g}", refresh=False)
                 bar.update()
 
@@ -85,7 +87,7 @@ class Trainer:
                 checkpoints.save(step, checkpoint_items(self.state, self.best))
 
             # A step's metrics and the hosts' wish to stop are read one step late, so the devices never idle.
-            unread, wish = None, 0
+            unread, wish, signal, step = None, 0, 0, start
             for step, batch in stack.enter_context(contextlib.closing(self._batches(start))):
                 self.state, metrics = self.update(self.state, batch)
                 signal, wish = int(wish), self.devices.largest(stop_requested())  # type: ignore[assignment]
@@ -100,10 +102,12 @@ class Trainer:
                     unread = None
                 if saving:
                     save(step)
-                if signal and not last:
-                    stack.close()
-                    print(f"Saved step {step} in {folder.path}. The same command resumes.", file=sys.stderr)
-                    raise Interrupted(128 + signal)
+                if signal:
+                    break
+            stack.close()  # waits for the last save; a signal that came meanwhile still counts
+            if signal := signal or int(self.devices.largest(stop_requested())):
+                print(f"Saved step {step} in {folder.path}. The same command resumes.", file=sys.stderr)
+                raise Interrupted(128 + signal)
         return self.state, self.best
 
     def _initial(self) -> tuple[TrainState, Best | None]:
@@ -159,15 +163,21 @@ class Trainer:
 
     def _validate(self, step: int) -> dict[str, float]:
         """Score the validation data, and keep the weights of each model that has never done better."""
-        values = self.scorer.values(self.state.weights, [fold.validation for fold in self.folds])
-        scores = [self.scorer.scores(model) for model in values]
-        if self.task.select:
-            name, sign = self.task.select.removeprefix("-"), -1 if self.task.select.startswith("-") else 1
-            if name not in scores[0]:
-                raise InputError(f"select names {name!r}, but the scores are {', '.join(scores[0])}")
-            merit = np.reshape([sign * model[name] for model in scores], self.models.shape).astype(np.float32)
+        scores, merit = self._merits()
+        if merit is not None:
             self.best = self._keep_better(self.best, Best(self.state.weights, merit, np.int32(step)))  # type: ignore[arg-type]
         return {f"validation_{name}": float(np.mean([model[name] for model in scores])) for name in scores[0]}
+
+    def _merits(self) -> tuple[list[Scores], np.ndarray | None]:
+        """Each model's validation scores and, if the task selects, the number to maximise."""
+        values = self.scorer.values(self.state.weights, [fold.validation for fold in self.folds])
+        scores = [self.scorer.scores(model) for model in values]
+        if not self.task.select:
+            return scores, None
+        name, sign = self.task.select.removeprefix("-"), -1 if self.task.select.startswith("-") else 1
+        if name not in scores[0]:
+            raise InputError(f"select names {name!r}, but the scores are {', '.join(scores[0])}")
+        return scores, np.reshape([sign * model[name] for model in scores], self.models.shape).astype(np.float32)
 
     def _better_of(self, old: Best, new: Best) -> Best:
         better = (new.merit >= old.merit) | (old.step == 0)
@@ -181,9 +191,10 @@ def checkpoint_items(state: TrainState, best: Best | None) -> dict[str, Any]:
     return {"weights": progress.pop("weights"), "progress": progress, **({} if best is None else {"best": best})}
 
 
-def _require_finite(row: dict[str, Any], saved: int | None) -> None:
+def _require_finite(row: dict[str, Any], saved: int | None, before_raising: Callable[[], None]) -> None:
     for name in ("loss", "gradient_norm"):
         if not math.isfinite(row[name]):
+            on_first_host(before_raising)
             kept = "No checkpoint was saved yet" if saved is None else f"The checkpoint of step {saved} is kept"
             raise TrainingError(
                 f"the {name.replace('_', ' ')} is {row[name]} at step {row['step']}. {kept}. "

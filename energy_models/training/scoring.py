@@ -60,7 +60,11 @@ class Scorer:
         def score(weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
             with jax.default_matmul_precision("highest"):
                 values = models.task.score(models.merge(weights), batch, example_keys(places))
-            return check_descents(values, leading_axes=1)
+            values = check_descents(values, leading_axes=1)
+            for name, value in values.items():
+                if np.shape(value)[:1] != places.shape:
+                    raise InputError(f"score must give one {name!r} for each example, got shape {np.shape(value)}")
+            return values
 
         values = models.each(score)(weights, *models.by_model((batch, places)))
         return values if models.shape else jax.tree.map(lambda a: a[None], values)

@@ -7,7 +7,7 @@ import os
 import tomllib
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -51,11 +51,11 @@ def override(settings: Settings, table: Mapping[str, Any], prefix: str = "") -> 
     return dataclasses.replace(current, **changes)
 
 
-def to_table(settings: Any, defaults: Any = None) -> dict[str, Any]:
-    """Every setting, ready for TOML. One that is None is left out if its default is None too."""
+def to_table(settings: Any, defaults: Any) -> dict[str, Any]:
+    """Every setting, ready for TOML. One that is None is left out if it is None in `defaults` too."""
     table: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
-        value, default = getattr(settings, field.name), getattr(defaults, field.name, field.default)
+        value, default = getattr(settings, field.name), getattr(defaults, field.name, None)
         if dataclasses.is_dataclass(value):
             table[field.name] = to_table(value, default)
         elif value is not None or default is not None:
@@ -125,14 +125,18 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         if value in options:
             return value
         raise InputError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
-    if (origin or hint) in (tuple, list):
+    if (origin or hint) in (tuple, list, Sequence):
         entries = value if isinstance(value, list | tuple) else [value]
-        return (origin or hint)(_convert(name, entry, options[0] if options else Any) for entry in entries)
+        kinds = (
+            options if len(options) == len(entries) and ... not in options else (options or (Any,))[:1] * len(entries)
+        )
+        converted = [_convert(name, entry, kind) for entry, kind in zip(entries, kinds, strict=True)]
+        return converted if (origin or hint) is list else tuple(converted)
     if hint is Any or type(value) is hint:
         return value
     if (hint is float and type(value) is int) or (hint is int and type(value) is float and value.is_integer()):
         return hint(value)
     if isinstance(value, str) and isinstance(hint, type) and issubclass(hint, os.PathLike):
         return hint(value)  # type: ignore[call-arg]
-    kinds = {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}
-    raise InputError(f"{name} must be {kinds.get(hint, hint)}, got {value!r}")
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}
+    raise InputError(f"{name} must be {words.get(hint, hint)}, got {value!r}")

@@ -1,5 +1,6 @@
 """What the training loop needs to know about an experiment."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -73,6 +74,10 @@ class Task:
     """Also log for TensorBoard, which needs the extra of that name."""
 
     def __post_init__(self) -> None:
+        for kind in type(self).__mro__[: type(self).__mro__.index(Task)]:
+            declared = {name for name, hint in inspect.get_annotations(kind).items() if "ClassVar" not in str(hint)}
+            if not vars(kind).get("__dataclass_fields__") and (declared or vars(kind).keys() & vars(self).keys()):
+                raise InputError(f"{kind.__name__} has settings, so it needs @dataclass(frozen=True, kw_only=True)")
         require_range(self, "steps batch_size accumulate eval_every checkpoint_every model_shards workers", 1)
         require_range(self, "eval_examples", 0)
         require_range(self, "seed", 0, 2**31 - 1)

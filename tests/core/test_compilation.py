@@ -110,3 +110,14 @@ def test_training_stores_states_and_not_the_insides_of_steps():
     state = 64 * 16 * 4
     assert bytes_used(110, True) - bytes_used(10, True) <= 101 * state
     assert bytes_used(110, False) > 10 * bytes_used(110, True)
+
+
+def test_a_custom_derivative_of_the_weights_is_not_stale():
+    for factor in (1.0, -1.0, 5.0):
+        scaled = jax.custom_vjp(lambda w: w)
+        scaled.defvjp(lambda w: (w, None), lambda _, cotangent, factor=factor: (factor * cotangent,))
+
+        def final(w, scaled=scaled):
+            return em.descend(lambda g: (g - scaled(w)) ** 2 / 2, 0.0, steps=1, step=0.5).state
+
+        assert jax.grad(final)(1.0) == jax.jit(jax.grad(final))(1.0) == 0.5 * factor

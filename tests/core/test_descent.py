@@ -287,3 +287,15 @@ def test_layer_norm_is_a_pytree():
     x = jnp.array([1.0, 3.0])
     gradient = jax.jit(jax.grad(lambda norm: norm(x)[0]))(em.LayerNorm(2.0, jnp.zeros(2)))
     np.testing.assert_allclose(gradient.gamma, -1, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"step": 1.0, "tol": 1e-4}, {"step": em.Backtracking()}])
+def test_an_edit_reaches_a_state_that_is_already_at_rest(options):
+    run = em.descend(lambda g: g**2 / 2, 1.0, steps=9, edit=lambda x, t: x + 4.0 * (t == 6), **options)
+    assert run.energy[5:7].tolist() == [0, 8]
+    assert run.energy[-1] < 1
+
+
+def test_a_clamp_is_judged_away_from_a_start_that_hides_the_coupling():
+    sphere = em.hopfield.lagrangians.sphere()
+    assert not em.descend(bowl, jnp.array([1.0, 0]), steps=1, activation=sphere, clamp=np.array([True, False])).promised

@@ -45,7 +45,8 @@ def test_identity_under_softmax_is_the_modern_hopfield_network(rng, assert_close
     patterns, query = rng.normal(size=(7, 5)), rng.normal(size=5)
     net = Hierarchy({"image": None, "hidden": lagrangians.softmax(0.8)}, [Dense("image", "hidden", patterns.T)])
     assert_close(
-        net.descend({"image": query}, steps=3).state["image"], em.retrieve(patterns, query, beta=0.8, steps=3).state
+        net.descend({"image": query}, steps=3, clamp=None).state["image"],
+        em.retrieve(patterns, query, beta=0.8, steps=3).state,
     )
 
 

@@ -203,6 +203,7 @@ def test_a_second_call_does_not_compile(rng, compilations):
         ({"separation": "entmax", "alpha": 0.5}, "alpha must be .* at least 1, got 0.5"),
         ({"alpha": 1.5}, "pass separation='entmax'"),
         ({"separation": "relu"}, "separation must be one of"),
+        ({"normalise": "l2", "clamp": [True, False]}, "clamp cannot go with normalise"),
         ({"power": 3}, "power does not apply"),
         ({"queries": np.ones((2, 3))}, r"queries must have shape \(B, D=2\), got \(2, 3\)"),
         ({"patterns": np.ones((0, 2))}, "at least one row"),
@@ -214,3 +215,15 @@ def test_a_second_call_does_not_compile(rng, compilations):
 def test_mistakes(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         em.retrieve(**{"patterns": EYE, "queries": EYE, "beta": 1.0, **options})
+
+
+def test_a_nan_in_a_masked_pattern_does_not_get_through():
+    store = ([[1, 0], [np.nan, np.nan]], [1, 0])
+    assert em.retrieve(*store, beta=1, mask=[True, False]).state.tolist() == [1, 0]
+    assert pattern_weights(*store, beta=1, mask=[True, False]).tolist() == [1, 0]
+
+
+def test_classical_recall_with_a_mask_for_each_query_stays_small():
+    shapes = [jax.ShapeDtypeStruct(*s) for s in [((2000, 256), "f"), ((1000, 256), "f"), ((1000, 2000), bool)]]
+    compiled = jax.jit(lambda *a: em.retrieve(*a[:2], mask=a[2], separation="classical")).lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**28

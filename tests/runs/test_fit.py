@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import shutil
+import signal
 
 import jax
 import numpy as np
@@ -8,9 +9,11 @@ import optax
 import pytest
 
 import energy_models as em
+from energy_models.data.wrapping import as_dataset
 from energy_models.errors import TrainingError
 from energy_models.training.folder import RunFolder
 from energy_models.training.lock import exclusive
+from energy_models.training.loop import Trainer
 from tests.toy import Line, Toy, examples, weights
 
 
@@ -74,10 +77,11 @@ def test_accumulated_gradients_equal_the_whole_batchs(finished, tmp_path, assert
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
-    with pytest.raises(TrainingError, match="loss is nan at step 8. The checkpoint of step 4 is kept"):
+    with pytest.raises(TrainingError, match=r"loss is nan at step 8\. The checkpoint of step 4 is kept"):
         em.fit(Toy(break_at=8), out=tmp_path / "run")
     run = em.load(tmp_path / "run")
     assert run.results is None
+    assert (run.metrics[-1]["step"], run.metrics[-1]["loss"]) == (8, None)
     assert run.model.seen[...] == 4 * 8
 
 
@@ -147,12 +151,12 @@ def test_bad_sources(data, message, tmp_path):
 
 
 def test_damaged_and_future_runs_get_a_message(copy):
-    shutil.rmtree(copy / "checkpoints/6/weights/ocdbt.process_0")
+    shutil.rmtree(copy / "checkpoints/6/weights/d")
     with pytest.raises(em.InputError, match="cannot be restored"):
         em.load(copy).model  # noqa: B018
     manifest = json.loads((copy / "run.json").read_text())
     (copy / "run.json").write_text(json.dumps({**manifest, "format": 99}))
-    with pytest.raises(em.InputError, match="has format 99.*Upgrade"):
+    with pytest.raises(em.InputError, match=r"has format 99.*Upgrade"):
         em.load(copy)
 
 
@@ -177,7 +181,8 @@ def test_folds_and_candidates_train_side_by_side_and_validation_chooses(tmp_path
     folds = run.results["folds"]
     assert [fold["slope"] for fold in folds] == [model.slope[...] for model in run.models] == [1, 1]
     assert run.results["test"]["loss"] == pytest.approx(np.mean([fold["loss"] for fold in folds]))
-    assert 0 < run.results["test"]["loss_std"] < run.results["test"]["loss"] < 1e-3
+    assert run.results["test"]["loss_std"] == pytest.approx(abs(folds[0]["loss"] - folds[1]["loss"]) / 2**0.5)
+    assert 0 < run.results["test"]["loss"] < 1e-3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -192,3 +197,46 @@ def test_the_best_weights_are_kept_across_a_resume(tmp_path):
         run = em.fit(Selecting(steps=steps, eval_every=2), splits, out=tmp_path / "run", optimizer=optax.sgd(0.1))
     curve = [row["validation_loss"] for row in run.metrics if "validation_loss" in row]
     assert run.results["validation"]["loss"] == min(curve) < curve[-1]
+
+
+def test_a_fault_in_scoring_shows_at_once_and_the_folder_takes_the_correction(tmp_path):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Averaged(Line):
+        def score(self, model, batch, keys):
+            return {"error": self.loss(model, batch, None)}
+
+    with pytest.raises(em.InputError, match="one 'error' for each example"):
+        em.fit(Averaged(steps=10**9, eval_every=10**9), examples(), out=tmp_path / "run")
+    assert em.fit(Line(), examples(), out=tmp_path / "run").results["steps"] == 6
+
+
+def test_a_signal_in_the_last_step_is_heard_and_an_unfinished_extension_has_no_results(copy, monkeypatch):
+    validate = Trainer._validate
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_validate", lambda *args: signal.raise_signal(signal.SIGTERM) or validate(*args))
+        with pytest.raises(SystemExit) as stop:
+            em.fit(Line(steps=8), examples(), out=copy)
+    assert (stop.value.code, em.load(copy).results) == (143, None)
+    assert em.fit(Line(steps=8), examples(), out=copy).results["steps"] == 8
+
+
+def test_settings_that_could_not_be_stored_are_refused_before_training(tmp_path):
+    class Undecorated(Line):
+        steps: int = 7
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Reserved(Line):
+        format: str = "png"
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Mistyped(Line):
+        width: int = "wide"
+
+    for task, message in ((Undecorated, "needs @dataclass"), (Reserved, "called format"), (Mistyped, "read back")):
+        with pytest.raises(em.InputError, match=message):
+            em.fit(task(), examples(), out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_one_changed_label_changes_the_digest():
+    assert as_dataset({"y": np.zeros(9999)}).digest != as_dataset({"y": 1.0 * (np.arange(9999) == 7)}).digest

@@ -79,3 +79,7 @@ def test_mistakes(settings, images, message):
     task, data = ETImages(**settings), as_dataset(images)
     with pytest.raises(em.InputError, match=message):
         task.describe(data, task.split(data)[0])
+
+
+def test_bare_images_can_be_augmented(rng):
+    assert ETImages(augment="shift").augmentation()(rng.random((8, 8)), rng)["image"].shape == (8, 8, 1)

@@ -1,11 +1,12 @@
 import dataclasses
 import tomllib
+from collections.abc import Sequence
 
 import pytest
 import tomli_w
 
 import energy_models as em
-from energy_models.tasks import ETImages, HopfieldMIL
+from energy_models.tasks import ETImages, HopfieldMIL, ImageModel
 from energy_models.tasks.lookup import configure
 from energy_models.training.settings import override, to_table
 
@@ -26,7 +27,7 @@ def test_flags_override_the_recipe_which_overrides_the_defaults(encoding, newlin
     [
         ("stesp = 3", "unknown setting stesp. Did you mean steps?"),
         ("dim = 3", "Did you mean model.dim?"),
-        ("[model]\nmemorys = 3", "Did you mean model.memories?"),
+        ("[model]\nmemoriez = 3", "Did you mean model.memories?"),
         ("steps = 2.5", "steps must be a whole number, got 2.5"),
         ("steps = true", "steps must be a whole number, got True"),
         ("steps = -1", "steps must be at least 1, got -1"),
@@ -51,10 +52,14 @@ def test_a_bad_recipe_is_named_with_its_cause(recipe, message, tmp_path):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Optional(em.Task):
     limit: int | None = 3
+    widths: Sequence[int] = (64, 64)
+    pair: tuple[int, str] = (1, "a")
+    model: ImageModel = dataclasses.field(default_factory=lambda: ImageModel(beta=2.0))
 
 
 @pytest.mark.parametrize(
-    "task", [ETImages(data="a\\b", image_size=8), HopfieldMIL(dropouts=(0.1,)), Optional(limit=None)]
+    "task",
+    [ETImages(data="a\\b", image_size=8), HopfieldMIL(dropouts=(0.1,)), Optional(limit=None, model=ImageModel())],
 )
 def test_settings_survive_toml(task):
-    assert override(type(task)(), tomllib.loads(tomli_w.dumps(to_table(task)))) == task
+    assert override(type(task)(), tomllib.loads(tomli_w.dumps(to_table(task, type(task)())))) == task

@@ -81,7 +81,9 @@ def conditional_mean(
         guesses = np.array(rows, float)
         pulls = np.where(hidden, 0, rows - mean) @ precision
         for guess, pull, unknown in zip(guesses, pulls, hidden, strict=True):
-            factor = scipy.linalg.cho_factor(precision[unknown][:, unknown], overwrite_a=True, check_finite=False)
+            factor = scipy.linalg.cho_factor(
+                precision[np.ix_(unknown, unknown)].T, overwrite_a=True, check_finite=False
+            )
             guess[unknown] = mean[unknown] - scipy.linalg.cho_solve(factor, pull[unknown], check_finite=False)
         return guesses
 

@@ -170,7 +170,12 @@ class ETImages(Task):
         return {}
 
     def augmentation(self) -> Augmentation | None:
-        return AUGMENTATIONS[self.augment]
+        change = AUGMENTATIONS[self.augment]
+
+        def augment(example: Any, rng: np.random.Generator) -> Any:
+            return change({"image": as_images(take([example], np.arange(1)))[0]}, rng)  # type: ignore[misc,dict-item]
+
+        return None if change is None else augment
 
     def masks(self, keys: PRNGKeyArray, patches: int, extra: float = 0.0) -> Bool[Array, "B N"]:
         """Each example's hidden patches: at least one. A share `extra` more gives a superset."""
