@@ -111,7 +111,7 @@ def epanechnikov(
     density = eps + neighbourhood(x, patterns, beta, mask)[0]
     logarithm = jnp.where(density == 0, -jnp.inf, jnp.log(jnp.where(density == 0, 1, density)))
     # A logarithm's rounding stays near ε as it nears 0. As a difference, it shows that to the checks.
-    return 1 / beta - (logarithm + 1) / beta
+    return jnp.divide(1, beta) - (logarithm + 1) / beta
 
 
 def neighbourhood(x: Any, patterns: Any, beta: Any, mask: Any) -> tuple[Array, Array, Float[Array, " D"]]:

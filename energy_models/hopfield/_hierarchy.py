@@ -159,7 +159,7 @@ class Hierarchy:
         )
 
     def _completed(self, x0: Layers) -> dict[str, Any]:
-        x = dict(x0)
+        x: dict[str, Any] = dict(x0)
         for link in list(self.connections) * len(self.connections):
             if link.lower in x and link.upper not in x:
                 arriving = jax.eval_shape(lambda link=link: link(jnp.asarray(x[link.lower])))

@@ -53,4 +53,4 @@ def sphere(gamma: ArrayLike = 1.0, eps: float = 1e-5) -> Lagrangian:
     """L = γ √(‖x‖² + ε) over the last axis, so that g = γ x / √(‖x‖² + ε)."""
     require_positive_number("gamma", gamma)
     require_positive_number("eps", eps)
-    return Lagrangian(lambda x: gamma * jnp.sqrt(jnp.sum(x**2, axis=-1) + eps))
+    return Lagrangian(lambda x: jnp.sqrt(jnp.sum(x**2, axis=-1) + eps) * gamma)

@@ -126,7 +126,7 @@ class HopfieldAssociation(nnx.Module):
                 raise ValueError(
                     f"{name} is not projected, so its width {inputs[name]} must be {width} and split into {heads} heads"
                 )
-        linear = functools.partial(nnx.Linear, use_bias=use_bias, kernel_init=_INITIAL, **layer)
+        linear: Any = functools.partial(nnx.Linear, use_bias=use_bias, kernel_init=_INITIAL, **layer)
         self.projections = nnx.data({name: linear(inputs[name], outputs[name]) for name in outputs if name in project})
 
         betas: Any = beta if beta is not None else 1.0 if len(unprojected) == 2 else (keys // heads) ** -0.5

@@ -19,11 +19,12 @@ from energy_models.errors import InputError
 from energy_models.runs.reporting import write_report
 from energy_models.runs.run import Run, baseline_results, rival_folder, test_results, weights_to_use
 from energy_models.training.devices import Devices, on_first_host
-from energy_models.training.folder import Manifest, RunFolder, config_text
+from energy_models.training.folder import Manifest, RunFolder
 from energy_models.training.lock import exclusive
 from energy_models.training.loop import Trainer
 from energy_models.training.models import Models
 from energy_models.training.optimizer import AdamW
+from energy_models.training.recipes import config_text
 from energy_models.training.scoring import over_folds
 from energy_models.training.task import Fold, Task, task_name
 

@@ -18,9 +18,10 @@ from energy_models.nn import ImageCompleter, load_et_checkpoint
 from energy_models.tasks.lookup import find_task
 from energy_models.training.checkpoints import Best, Checkpoints
 from energy_models.training.devices import Devices
-from energy_models.training.folder import FORMAT, RunFolder, stored_task
+from energy_models.training.folder import RunFolder
 from energy_models.training.metrics import read_metrics
 from energy_models.training.models import Models, Weights
+from energy_models.training.recipes import FORMAT, stored_task
 from energy_models.training.scoring import Scorer, descent_verdict, over_folds
 from energy_models.training.task import Facts, Fold, Task, task_name
 

@@ -64,9 +64,9 @@ class BagClassifier(nnx.Module):
         self.kind = model.pooling
         options: dict[str, Any] = {name: getattr(model, name) for name in ("head_dim", "beta", "steps", "separation")}
         # The values stay as they are embedded, so the three poolings differ only in how they weigh instances.
-        plain = {"normalise": ("states", "stored"), "project": ("states", "stored")}
+        options |= {"normalise": ("states", "stored"), "project": ("states", "stored")}
         hopfield = model.pooling == "hopfield"
-        self.pooling = HopfieldPooling(model.dim, model.heads, **options, **plain, rngs=rngs) if hopfield else None
+        self.pooling = HopfieldPooling(model.dim, model.heads, **options, rngs=rngs) if hopfield else None
 
     def embed(self, instances: Float[Array, "N F"], key: PRNGKeyArray | None = None) -> Float[Array, "N D"]:
         """Each instance's embedding. A `key` drops features, as in training."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from energy_models import tasks
 from energy_models.errors import InputError
-from energy_models.training.folder import read_task_recipe, stored_task
+from energy_models.training.recipes import read_task_recipe, stored_task
 from energy_models.training.settings import flatten, override, unknown
 from energy_models.training.task import Task, task_name
 

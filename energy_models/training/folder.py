@@ -4,21 +4,18 @@ import contextlib
 import json
 import math
 import os
-import tomllib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import tomli_w
 from etils import epath
 
 from energy_models.data.blobs import is_remote
 from energy_models.errors import InputError, TrainingError
 from energy_models.training import settings
+from energy_models.training.recipes import FORMAT, config_text, read_task_recipe, require_format, stored_task
 from energy_models.training.task import FREE_SETTINGS, Facts, Task, task_name
 
-FORMAT = 1
-"""The version of run folders and recipes."""
 LOCK_FILE = ".lock"
 _PARTIAL = ".partial"
 _CLUTTER = {LOCK_FILE, f"run.json{_PARTIAL}", ".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -132,7 +129,8 @@ class RunFolder:
         """Start a run here, or check that the one here is this one."""
         config = config_text(task)
         # A run that never reached a checkpoint has nothing to lose, and may be started with better settings.
-        if self.checkpoints.exists() and any(entry.name.isdecimal() for entry in self.checkpoints.iterdir()):
+        saved = self.checkpoints.exists() and any(entry.name.isdecimal() for entry in self.checkpoints.iterdir())
+        if saved or (self.path / "results.json").exists():
             self._require_same(task, manifest)
         else:
             self.write_json("run.json", asdict(manifest))
@@ -179,47 +177,6 @@ def _stop_caching_listings(path: epath.Path) -> None:
         listings = backend.fs(path).dircache
         listings.use_listings_cache = False
         listings.clear()
-
-
-def config_text(task: Task) -> str:
-    """The task's `config.toml`. Settings that would not read back the same are refused now, before any training."""
-    table = settings.to_table(task, stored_task(task, {}))
-    if reserved := table.keys() & {"format", "task"}:
-        raise InputError(f"a setting cannot be called {min(reserved)}, which config.toml uses itself")
-    try:
-        same = settings.flatten(stored_task(task, tomllib.loads(tomli_w.dumps(table)))) == settings.flatten(task)
-    except InputError as error:
-        raise InputError(f"the task's settings cannot be read back from config.toml: {error}") from None
-    if not same:
-        raise InputError("the task's settings do not read back the same from config.toml; use plain values")
-    return tomli_w.dumps({"format": FORMAT, "task": task_name(task), **table})
-
-
-def stored_task(like: Task | type[Task], table: dict[str, Any]) -> Task:
-    """The task that a run's `config.toml` describes. What it does not mention has its class's default."""
-    try:
-        defaults = (like if isinstance(like, type) else type(like))()
-    except TypeError as error:
-        raise InputError(f"every setting of a task needs a default: {error}") from None
-    return settings.override(defaults, table)
-
-
-def read_task_recipe(path: str | os.PathLike[str]) -> tuple[str | None, dict[str, Any]]:
-    """The task that a recipe names, if any, and its settings."""
-    table = settings.read_recipe(path)
-    require_format(table.pop("format", 1), path)
-    name = table.pop("task", None)
-    if not isinstance(name, str | None):
-        raise InputError(f"{path}: task must be text in quotes, got {name!r}")
-    return name, table
-
-
-def require_format(version: Any, path: str | os.PathLike[str]) -> None:
-    """Refuse a file from a later release."""
-    if version not in range(1, FORMAT + 1):
-        raise InputError(
-            f"{path}: has format {version!r}, and this release reads up to {FORMAT}. Upgrade energy-models."
-        )
 
 
 def to_json(content: Any, indent: int | None = None) -> str:

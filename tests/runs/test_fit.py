@@ -110,6 +110,12 @@ def test_other_settings_are_refused_by_name(task, data, message, copy):
     assert contents(copy) == before
 
 
+def test_results_are_protected_even_without_their_checkpoints(copy):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(em.InputError, match="seed was 0"):
+        em.fit(Line(seed=1), examples(), out=copy)
+
+
 def test_a_folder_that_is_not_a_run_is_untouched(tmp_path):
     (tmp_path / "config.toml").write_text("mine")
     for out in (tmp_path, tmp_path / "config.toml", tmp_path / "config.toml" / "below"):

@@ -13,9 +13,9 @@ from energy_models.data import take
 from energy_models.data.wrapping import as_dataset
 from energy_models.tasks.lookup import configure
 from energy_models.training.devices import Devices
-from energy_models.training.folder import read_task_recipe
 from energy_models.training.loop import Trainer
 from energy_models.training.models import Models
+from energy_models.training.recipes import read_task_recipe
 from energy_models.training.step import train_step
 
 RECIPES = sorted((Path(__file__).parents[2] / "train").glob("*.toml"))
