@@ -80,10 +80,13 @@ def verdict_sentence(results: Mapping[str, Any]) -> str:
     descent = results.get("descent")
     if descent is None:
         return ""
+    caveat = "" if descent.get("promised", True) else " This model's update is not promised to descend."
     if descent["rose"] == 0:
-        return f"No energy rose, at any step, on any of the {descent['examples']:,} test examples."
+        return f"No energy rose, at any step, on any of the {descent['examples']:,} test examples.{caveat}"
     worst = "was not finite" if descent["worst_rise"] is None else f"was {descent['worst_rise']:.3g}"
-    return f"The energy rose on {descent['rose']:,} of {descent['examples']:,} test examples; the worst rise {worst}."
+    return (
+        f"The energy rose on {descent['rose']:,} of {descent['examples']:,} test examples; the worst {worst}.{caveat}"
+    )
 
 
 def _text(value: Any) -> str:

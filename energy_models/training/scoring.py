@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from energy_models.core.result import Descent
 from energy_models.data import take
 from energy_models.data.batches import prefetch
 from energy_models.errors import InputError
@@ -16,7 +18,7 @@ from energy_models.training.step import check_descents
 from energy_models.training.task import Scores
 
 Values = dict[str, np.ndarray]
-_VERDICT = ("rose", "worst_rise")
+_VERDICT = ("rose", "worst_rise", "promised")
 
 
 def example_keys(places: Int[Any, " B"]) -> PRNGKeyArray:
@@ -60,7 +62,10 @@ class Scorer:
         def score(weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
             with jax.default_matmul_precision("highest"):
                 values = models.task.score(models.merge(weights), batch, example_keys(places))
+            runs = [value for value in values.values() if isinstance(value, Descent)]
             values = check_descents(values, leading_axes=1)
+            if runs:
+                values["promised"] = jnp.hstack([run.promised.reshape(len(places), -1) for run in runs]).all(-1)
             for name, value in values.items():
                 if np.shape(value)[:1] != places.shape:
                     raise InputError(f"score must give one {name!r} for each example, got shape {np.shape(value)}")
@@ -85,5 +90,6 @@ def descent_verdict(values: Sequence[Values]) -> dict[str, Any] | None:
     """How many examples' energies rose by more than rounding, and the worst; None without a descent."""
     if "rose" not in values[0]:
         return None
-    rose, worst = (np.concatenate([fold[name] for fold in values]) for name in _VERDICT)
-    return {"examples": len(rose), "rose": int(rose.sum()), "worst_rise": float(worst.max())}
+    rose, worst, promised = (np.concatenate([fold[name] for fold in values]) for name in _VERDICT)
+    verdict = {"examples": len(rose), "rose": int(rose.sum()), "worst_rise": float(worst.max())}
+    return verdict if promised.all() else verdict | {"promised": False}

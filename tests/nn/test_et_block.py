@@ -94,3 +94,13 @@ def test_flops_agree_with_the_compiler(kind):
 def test_mistakes(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         block(**options)(jnp.ones((5, 8)))
+
+
+def test_without_the_key_term_even_small_steps_rise(rng):
+    def rises(key_term):
+        et = block(memories=0, key_term=key_term, steps=1500, step=0.02)
+        return np.mean(~em.check_monotone(jax.vmap(et.descend)(x)).ok)
+
+    x = rng.normal(size=(16, 5, 8))
+    assert rises(True) == 0
+    assert rises(False) > 0.5
