@@ -5,18 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from energy_models.core.activations import widen
 from energy_models.core.compilation import as_argument
 from energy_models.core.problem import Point, Problem
+from energy_models.core.recomputing import keep
 from energy_models.core.result import Status
 from energy_models.core.rules import Step
 from energy_models.core.validation import require_positive_number
-
-SEARCH_RESULT = "line_search"
-"""Marks values that a recomputing backward pass keeps, so that it never searches again."""
 
 _GROWTH, _SHRINKAGE = 2.0, 0.25
 _REQUIRED_SHARE = 0.1  # of the fall that the gradient predicts
@@ -69,9 +66,7 @@ class Backtracking:
         search = _search(problem, *jax.lax.stop_gradient((point, jnp.minimum(carry, top), top, usable)))
         stalled = ~usable | (search.missed_fall > _STALL_MARGIN * problem.rounding * point.magnitude)
         status = jnp.where(search.found, Status.STEP_LIMIT, jnp.where(stalled, Status.STALLED, Status.CONVERGED))
-        size, status, energy = checkpoint_name(
-            (jnp.where(search.found, search.size, 0), status, search.energy), SEARCH_RESULT
-        )
+        size, status, energy = keep((jnp.where(search.found, search.size, 0), status, search.energy))
         return Step(problem.move(point, size), size, jnp.where(size > 0, _GROWTH * size, top), status, energy)
 
 

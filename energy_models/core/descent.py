@@ -58,7 +58,7 @@ def descend(
         record: A function of the state to keep along the way, in `Descent.records`.
         edit: After step t = 1, 2, ..., replace x by `edit(x, t)`. Such a run takes all its
             steps, and is not promised to descend.
-        recompute: In the backward pass, recompute each step and store only the states.
+        recompute: In the backward pass, recompute each step rather than store its insides.
 
     Returns:
         A `Descent`: the last state, the energy curves, and why it ended.

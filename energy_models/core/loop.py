@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from energy_models.core.backtracking import SEARCH_RESULT
 from energy_models.core.compilation import trace
 from energy_models.core.problem import Point, Problem, require_like
+from energy_models.core.recomputing import recomputed
 from energy_models.core.recording import Record, start_records, update_records
 from energy_models.core.result import Descent, Status
 from energy_models.core.rules import StepRule
 
 _RUNNING = int(Status.STEP_LIMIT)  # what an example reports if nothing stops it
-_KEEP_SEARCHES = jax.checkpoint_policies.save_only_these_names(SEARCH_RESULT)
 
 
 class _Progress(NamedTuple):
@@ -76,7 +75,7 @@ class Loop:
             wanted = _any_in_batch(jnp.any(progress.status == _RUNNING))
             return jax.lax.cond(wanted, lambda: traced_once(progress, t)[:2], lambda: idle)
 
-        return jax.checkpoint(advance, prevent_cse=False, policy=_KEEP_SEARCHES) if self.recompute else advance
+        return recomputed(advance) if self.recompute else advance
 
     def _advance(self, progress: _Progress, t: Array) -> tuple[_Progress, tuple[_Reading, Array], Array | None]:
         """One step, its entries for the curves, and which examples moved (None if all always do)."""

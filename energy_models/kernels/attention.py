@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from energy_models.core.recomputing import keep
 from energy_models.kernels.shared import contract, keep_whole
 
 Heads = Float[Array, "H N Y"]
@@ -65,7 +66,8 @@ def _(block: int | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _sweep(q: Heads, k: Heads, seen: Visibility, block: int | None) -> tuple[Float[Array, "H N"], Heads, Heads]:
     if block is None:
         return jax.vmap(_attend, (0, 0, None))(q, k, seen)
-    return keep_whole(functools.partial(_blockwise, block=block))(q, k, seen)
+    # At this length the results take N·Y numbers to store, and N²·Y operations to find again.
+    return keep(keep_whole(functools.partial(_blockwise, block=block))(q, k, seen))
 
 
 def _attend(

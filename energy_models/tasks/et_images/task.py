@@ -84,7 +84,7 @@ class ETImages(Task):
 
     name = "et-images"
 
-    steps: int = 1800
+    steps: int = 1400
     """Optimiser updates. A larger number extends a finished run."""
     eval_examples: int = 1000
     """The most validation and test images to score; 0 for all."""
