@@ -7,7 +7,6 @@ import energy_models as em
 def test_the_classical_network_fails_past_a_load_of_0_138():
     curve = em.analysis.capacity_curve(1000, [100, 138, 200], sets=1, separation="classical", steps=200)
     low, critical, high = curve.overlap[:, 0]
-    print(curve.overlap)
     assert low > 0.99
     assert critical > 0.9
     assert high < 0.5

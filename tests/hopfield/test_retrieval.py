@@ -97,7 +97,6 @@ def test_half_masked_mnist(count, beta, softmax, digits):
             recalled = np.asarray(em.retrieve(patterns, queries, beta=beta, steps=5, **options).state)
             cosine = (recalled * patterns).sum(1) / np.linalg.norm(recalled, axis=1) / np.linalg.norm(patterns, axis=1)
             shares.append(np.mean(cosine > 0.9))
-        print(count, beta, options, shares)
         return np.mean(shares)
 
     assert softmax[0] - 0.04 <= success() <= softmax[1] + 0.04
