@@ -101,7 +101,13 @@ def _blockwise(q: Heads, k: Heads, seen: Visibility, block: int) -> tuple[Float[
         return jnp.pad(rows, filler).reshape(blocks, size, *rows.shape[1:])
 
     seen_by_block = jax.tree.map(split, seen._replace(valid_keys=None))
-    attend = jax.checkpoint(_attend, prevent_cse=False)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def attend(queries: Array, keys: Array, seen: Visibility) -> tuple[Array, Array, Array]:
+        if jax.tree.leaves(seen):
+            # Masks are the same for all heads and steps. Untied, JAX would hoist them out, N×N in all.
+            queries, seen = jax.lax.optimization_barrier((queries, seen))
+        return _attend(queries, keys, seen)
 
     def one_head(head: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         queries, keys = head

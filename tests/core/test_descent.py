@@ -209,7 +209,7 @@ def test_a_rule_of_ones_own_with_a_carry_keys_and_a_stop():
 def test_packed_groups_equal_separate_descents(step, reference, assert_close, float64):
     r = reference("et_block")
     ids = np.array([0, 0, 0, 2, 2, 2, 2])
-    options = {"steps": 40, "step": step, "activation": em.LayerNorm(), "tol": 0.7}
+    options = {"steps": 900, "step": step, "activation": em.LayerNorm(), "tol": 0.7}
 
     def packed(g):
         return {
