@@ -95,6 +95,8 @@ def test_half_masked_mnist(count, beta, softmax, digits):
             patterns = np.random.default_rng(seed).permutation(digits)[:count]
             queries = np.where(np.arange(784) < 392, patterns, 0)
             recalled = np.asarray(em.retrieve(patterns, queries, beta=beta, steps=5, **options).state)
+            if "normalise" in options:  # what is stored, and so recalled, is the image less its mean
+                patterns = patterns - patterns.mean(1, keepdims=True)
             cosine = (recalled * patterns).sum(1) / np.linalg.norm(recalled, axis=1) / np.linalg.norm(patterns, axis=1)
             shares.append(np.mean(cosine > 0.9))
         return np.mean(shares)
