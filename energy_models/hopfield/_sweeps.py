@@ -126,11 +126,12 @@ class DenseSweep(BinarySweep):
         overlaps = jnp.stack([notes, notes - 2 * s[unit] * as_floats(self.patterns)[:, unit]])
         if self.separation == "exponential":
             z = self.beta * overlaps
-            before, after = jnp.exp(z - jnp.max(z, initial=-jnp.inf, where=self.mask))
+            values = jnp.exp(z - jnp.max(z, initial=-jnp.inf, where=self.mask))
         else:
-            before, after = polynomial(overlaps / len(s), self.separation, self.power)
-        gains = after - before if self.mask is None else jnp.where(jnp.asarray(self.mask), after - before, 0)
-        return gains.sum() > _rounding(gains), overlaps[1]
+            values = polynomial(overlaps / len(s), self.separation, self.power)
+        if self.mask is not None:
+            values = jnp.where(jnp.asarray(self.mask), values, 0)
+        return jnp.sum(values[1] - values[0]) > _rounding(values), overlaps[1]
 
 
 def _rounding(summands: Array) -> Array:
