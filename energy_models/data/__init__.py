@@ -2,7 +2,23 @@
 
 from energy_models.data.bags import open_bags
 from energy_models.data.decoding import read_image
+from energy_models.data.graphs.opening import open_graphs, open_network
+from energy_models.data.graphs.structures import Graph, Graphs, Network
 from energy_models.data.opening import fashion_mnist, open_images
 from energy_models.data.source import Dataset, Source, Subset, take
 
-__all__ = ["Dataset", "Source", "Subset", "fashion_mnist", "open_bags", "open_images", "read_image", "take"]
+__all__ = [
+    "Dataset",
+    "Graph",
+    "Graphs",
+    "Network",
+    "Source",
+    "Subset",
+    "fashion_mnist",
+    "open_bags",
+    "open_graphs",
+    "open_images",
+    "open_network",
+    "read_image",
+    "take",
+]

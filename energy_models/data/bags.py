@@ -9,7 +9,8 @@ import numpy as np
 from etils import epath
 from jaxtyping import Bool, Float, Int, Shaped
 
-from energy_models.data import blobs, limits, matlab, tables
+from energy_models.data import blobs, columns, limits, matlab, tables
+from energy_models.data.columns import BAG_NAMES, LABEL_NAMES
 from energy_models.data.digests import Digest
 from energy_models.data.source import Dataset, Example
 from energy_models.data.tables import Table
@@ -19,19 +20,6 @@ from energy_models.errors import InputError
 MAX_FILE_BYTES = 128 * limits.MIB
 MAX_PADDED_BYTES = 2 * limits.GIB
 KNOWN_KINDS = "Bags are a MATLAB .mat file or a CSV or TSV table"
-
-# Names are compared by `tables.key`. The second group counts only if no column has a name of the first.
-BAG_NAMES = (
-    ("bag", "bags", "bag_id", "bag_ids", "bag_name", "bag_index", "bag_number", "milbag"),
-    ("molecule", "molecule_name", "molecule_id", "slide", "slide_id", "patient", "patient_id", "group", "group_id"),
-)
-LABEL_NAMES = (("label", "labels", "bag_label", "bag_labels", "instance_label", "class", "target"), ("y",))
-IDENTIFIER = re.compile(
-    r"(instance|inst|row|conformation)(id|name|index|idx|number|no)?|(patch|tile|segment)(id|name|index)|id|idx|index|unnamed\d+|level0"
-)
-NEGATIVE_WORDS = frozenset({"false", "f", "no", "n", "negative", "neg", "-", "absent"})
-POSITIVE_WORDS = frozenset({"true", "t", "yes", "y", "positive", "pos", "p", "+", "present"})
-NUMBERED_CLASSES = (("0", "1"), ("-1", "1"), ("1", "2"))
 
 Where = Callable[[int], str]  # an instance's place in its file, for messages
 
@@ -117,8 +105,8 @@ def open_bags(
     values = table.numbers(features, "If the column is not a feature, name it in ignore_columns.")
     _warn_of_leaks(table, features, values)
     bags, labels = table.columns[bag], table.columns[label]
-    columns = [table.header[column] for column in features]
-    return _group(name, values, bags, labels, positive, lambda row: f"{name}, line {table.lines[row]}", columns)
+    titles = [table.header[column] for column in features]
+    return _group(name, values, bags, labels, positive, lambda row: f"{name}, line {table.lines[row]}", titles)
 
 
 def generated_bags() -> Dataset:
@@ -153,19 +141,11 @@ def _roles(
     table: Table, bag_column: str | None, label_column: str | None, ignore_columns: Sequence[str]
 ) -> tuple[int, int, list[int]]:
     """The bag column, the label column and the columns of features."""
-    shown = ", ".join(repr(name[:40]) for name in table.header[:12]) + (", ..." if len(table.header) > 12 else "")
-
-    def named(name: str, setting: str) -> list[int]:
-        found = [column for column, title in enumerate(table.header) if title == name] or table.find([name])
-        if not found:
-            raise InputError(f"{table.name}: has no column {name!r}, which {setting} names. The header is {shown}.")
-        return found
-
-    ignored = {column for name in ignore_columns for column in named(name, "ignore_columns")}
+    shown = columns.shown(table)
+    ignored = {column for name in ignore_columns for column in columns.named(table, name, "ignore_columns")}
 
     def choose(name: str | None, usual: Sequence[Sequence[str]], setting: str) -> int:
-        groups = [named(name, setting)] if name else [sorted(set(table.find(names)) - ignored) for names in usual]
-        found = next(filter(None, groups), [])
+        found = columns.named(table, name, setting) if name else columns.usual(table, usual, ignored)
         if not found:
             raise InputError(
                 f"{table.name}: has no column {usual[0][0]!r}; name it with {setting}. The header is {shown}."
@@ -182,7 +162,7 @@ def _roles(
     features = [
         column
         for column, title in enumerate(table.header)
-        if column >= first_named and column not in {bag, label, *ignored} and not _is_identifier(title)
+        if column >= first_named and column not in {bag, label, *ignored} and not columns.is_identifier(title)
     ]
     for column in features:
         if not table.header[column]:
@@ -190,10 +170,6 @@ def _roles(
     if not features:
         raise InputError(f"{table.name}: has no columns of features. The header is {shown}.")
     return bag, label, features
-
-
-def _is_identifier(title: str) -> bool:
-    return bool(IDENTIFIER.fullmatch(tables.key(title))) or title in ("#", "...1")  # readr's name for an index
 
 
 def _warn_of_leaks(table: Table, features: Sequence[int], values: Float[np.ndarray, "I F"]) -> None:
@@ -215,7 +191,7 @@ def _group(
     labels: Sequence[str],
     positive: str | None,
     where: Where,
-    columns: Sequence[str] = (),
+    titles: Sequence[str] = (),
 ) -> Dataset:
     with np.errstate(over="ignore", invalid="ignore"):
         features = values.astype(np.float32) + np.float32(0)  # −0 becomes 0, for the digest
@@ -246,21 +222,12 @@ def _group(
         )
     offsets = np.concatenate([[0], sizes.cumsum()])
     features = features[np.argsort(owner, kind="stable")]
-    return _dataset(Bags(features, offsets, bag_labels, list(numbers), columns), classes)
-
-
-def _plain(text: str) -> str:
-    """One spelling for "Yes" and "yes", and for "1", "+1" and "1.0"."""
-    text = " ".join(text.replace("−", "-").replace("–", "-").casefold().split())
-    whole = re.fullmatch(r"([-+]?\d{1,18})(?:[.,]0+)?", text)
-    if not whole and re.fullmatch(r"-?\d\.0+e\+0+", text):  # as np.savetxt writes 1
-        return text.partition(".")[0]
-    return str(int(whole[1])) if whole else text
+    return _dataset(Bags(features, offsets, bag_labels, list(numbers), titles), classes)
 
 
 def _spellings(texts: Sequence[str], what: str, where: Where) -> dict[str, str]:
     """Each distinct text, in order of first appearance, with its plain spelling."""
-    spellings = {text: _plain(text) for text in dict.fromkeys(texts)}
+    spellings = {text: columns.plain(text) for text in dict.fromkeys(texts)}
     for text, plain in spellings.items():
         if plain in tables.MISSING:
             raise InputError(f"{where(texts.index(text))}: the {what} is missing: {text!r}. Every instance needs one.")
@@ -283,9 +250,7 @@ def _classes(
     if len(names) < 2:
         raise InputError(f"{name}: every label is {labels[0]!r}. Bags have two classes; check label_column.")
     for low, high in (tuple(names), tuple(names)[::-1]):
-        usual = (low, high) in NUMBERED_CLASSES or (low in NEGATIVE_WORDS and high in POSITIVE_WORDS)
-        negated = re.fullmatch(rf"(non|not|no)[-_ ]?{re.escape(high)}", low)
-        if (usual or negated) if positive is None else high == _plain(str(positive)):
+        if columns.is_usual_pair(low, high) if positive is None else high == columns.plain(str(positive)):
             return (names[low], names[high]), np.array([spellings[label] == high for label in labels])
     options = " and ".join(map(repr, names.values()))
     given = "" if positive is None else f", not {positive!r}"

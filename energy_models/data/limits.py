@@ -12,6 +12,12 @@ MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 512 * MIB
 MAX_TEXT_BYTES = 16 * MIB
 MAX_SPOOL_BYTES = 64 * GIB
+MAX_GRAPH_TEXT_BYTES = 256 * MIB
+MAX_GRAPH_MATLAB_BYTES = 512 * MIB
+MAX_FEATURE_BYTES = 2 * GIB
+MAX_TABLE_LINES = 10_000_000
+MAX_NODES = 10_000_000
+MAX_LISTED_EDGES = 50_000_000
 # Photos hardly compress and arrays a few times, so only a bomb passes both of these.
 MAX_EXPANSION = 200
 EXPANSION_CHECKED_FROM = GIB
@@ -28,6 +34,11 @@ def check_expansion(name: str, packed: int, unpacked: int) -> None:
 def check_size(name: str, size: int, limit: int) -> None:
     if size > limit:
         raise InputError(f"{name}: too large, at {size:,} bytes; the limit is {limit // MIB:,} MiB.")
+
+
+def check_count(name: str, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InputError(f"{name}: has {count:,} {what}; the limit is {limit:,}.")
 
 
 @contextlib.contextmanager

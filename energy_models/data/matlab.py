@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 from energy_models.data import limits
+from energy_models.data.sparse import Sparse
 from energy_models.errors import InputError
 
 MAX_UNPACKED_BYTES = 512 * limits.MIB
@@ -23,21 +24,25 @@ LAYOUT = "a PRTools dataset or struct with data (instances × features), nlab an
 # The format's codes for how an element is stored, and for the class of an array.
 _NUMBERS = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
 _MATRIX, _COMPRESSED, _UTF8, _UTF16, _UTF32 = range(14, 19)
-_CELL, _STRUCT, _OBJECT, _CHAR = range(1, 5)
+_CELL, _STRUCT, _OBJECT, _CHAR, _SPARSE = range(1, 6)
 _NUMERIC = range(6, 16)
-_COMPLEX_FLAG = 0x800
+_LOGICAL_FLAG, _COMPLEX_FLAG = 0x200, 0x800
 
 
 def is_matlab(head: bytes) -> bool:
     return head[124:HEADER_BYTES] in (b"\0\1IM", b"\1\0MI", b"\0\2IM") or head.startswith((b"MATLAB 5.0", HDF5_MAGIC))
 
 
-def read_prtools(content: bytes, name: str) -> tuple[Shaped[np.ndarray, "I F"], list[str], list[str]]:
-    """The features, the bag and the label of each instance."""
+def read_variables(content: bytes, name: str) -> dict[str, Any]:
     if content.startswith((b"MATLAB 7.3", HDF5_MAGIC)):
         raise InputError(f"{name}: is HDF5, as MATLAB's -v7.3 is, which is not read. Save it with save(..., '-v7').")
     with limits.reading(name, "MATLAB file"):
-        variables = _variables(content, name)
+        return _variables(content, name)
+
+
+def read_prtools(content: bytes, name: str) -> tuple[Shaped[np.ndarray, "I F"], list[str], list[str]]:
+    """The features, the bag and the label of each instance."""
+    variables = read_variables(content, name)
     found = [value for value in variables.values() if isinstance(value, dict) and {"data", "nlab"} <= value.keys()]
     if len(found) != 1:
         held = ", ".join(list(variables)[:8]) or "nothing"
@@ -108,7 +113,7 @@ def _elements(content: memoryview, order: str) -> Iterator[tuple[int, memoryview
 
 
 def _array(content: memoryview, order: str) -> tuple[str, Any]:
-    """A name and a value: an array, a dict for one struct, a list of cells or of lines of text, or else None."""
+    """A name and a value: an array, a `Sparse`, a dict for one struct, a list of cells or of lines, or else None."""
     if not content:
         return "", None
     parts = _elements(content, order)
@@ -125,14 +130,20 @@ def _array(content: memoryview, order: str) -> tuple[str, Any]:
         return name, None
     if group in _NUMERIC:
         return name, numbers(*next(parts)).reshape(shape, order="F")
+    if group == _SPARSE:
+        rows, starts, (kind, body) = numbers(*next(parts)), numbers(*next(parts)), next(parts)
+        # MATLAB tags a logical matrix's bytes as doubles.
+        is_bytes = flags & _LOGICAL_FLAG and len(body) < 8 * int(starts[-1])
+        values = np.frombuffer(body, np.uint8) if is_bytes else numbers(kind, body)
+        return name, Sparse.from_compressed_rows(shape[::-1], starts, rows, values).transposed()
     if group == _CHAR:
         kind, body = next(parts)
         if kind == _UTF8:
             codes = np.frombuffer(bytes(body).decode().encode("utf-32-le"), "<u4")
         else:
             codes = numbers({_UTF16: 4, _UTF32: 6}.get(kind, kind), body)
-        rows = codes.reshape(shape, order="F").reshape(shape[0], -1).tolist()
-        return name, ["".join(map(chr, row)).strip(" \0") for row in rows]
+        lines = codes.reshape(shape, order="F").reshape(shape[0], -1).tolist()
+        return name, ["".join(map(chr, line)).strip(" \0") for line in lines]
     if group == _CELL:
         return name, [_array(body, order)[1] for _, body in parts]
     if group in (_STRUCT, _OBJECT) and math.prod(shape) == 1:

@@ -41,7 +41,7 @@ def read_npy(blob: Blob) -> Rows:
             return stored_array(blob, stream.tell(), shape, dtype)
         if blob.size > MAX_FORTRAN_BYTES:
             raise InputError(f"{blob.name}: too large for Fortran order. Save np.ascontiguousarray of it.")
-        return _whole(stored_array(blob, stream.tell(), shape[::-1], dtype)).T
+        return whole(stored_array(blob, stream.tell(), shape[::-1], dtype)).T
 
 
 def open_npy(blob: Blob, size: Size | None, channels: int | None) -> Dataset:
@@ -73,14 +73,14 @@ def open_arrays(files: Files, size: Size | None, channels: int | None) -> Datase
         found[split] = Split(
             files.describe(index),
             read_npy(files.blob(index)),
-            None if labels is None else _whole(read_npy(files.blob(labels))),
+            None if labels is None else whole(read_npy(files.blob(labels))),
             CONTENTS[role],
         )
     names: tuple[str, ...] = ()
     if ("train", "classes") in named:
         blob = files.blob(named["train", "classes"])
         with limits.reading(blob.name, "list of class names"):
-            names = tuple(as_text(_whole(read_npy(blob)).ravel()).tolist())
+            names = tuple(as_text(whole(read_npy(blob)).ravel()).tolist())
     return array_dataset("arrays", found, names, size, channels)
 
 
@@ -104,5 +104,5 @@ def _only_stack(files: Files, keys: dict[int, str]) -> int:
     return stacks[0]
 
 
-def _whole(rows: Rows) -> np.ndarray:
+def whole(rows: Rows) -> np.ndarray:
     return rows if isinstance(rows, np.ndarray) else rows[np.arange(rows.shape[0])]

@@ -11,6 +11,8 @@ from energy_models.data.archives import open_archive
 from energy_models.data.bags import open_bags
 from energy_models.data.blobs import Blob, decompressed, is_remote, open_blob
 from energy_models.data.files import Files, Folder
+from energy_models.data.graphs import layouts
+from energy_models.data.graphs.datasets import Request
 from energy_models.data.pixels import Size
 from energy_models.data.source import Dataset
 from energy_models.errors import InputError
@@ -20,11 +22,20 @@ FASHION_MNIST_CLASSES = (
 )  # fmt: skip
 PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 CIFAR_PICKLE = re.compile(r"(.*/)?(data_batch_\d|test_batch|train|test|.*\.pkl|.*\.pickle)")
+MAX_FIGURES = 8  # so few pictures beside a graph's files are drawings of it
 KNOWN_KINDS = "a folder, zip or tar of images, CIFAR binary, IDX, .npz, .npy or tfds:NAME"
 
 
 class _HoldsBags(InputError):
     """Images were asked of a file in a format of bags."""
+
+
+class _HoldsGraphs(InputError):
+    """Images were asked of graphs."""
+
+    def __init__(self, name: str, layout: layouts.Layout) -> None:
+        super().__init__(layout.refusal(name, "images"))
+        self.layout = layout
 
 
 def open_images(
@@ -66,11 +77,14 @@ def open_images(
 
 def open_any(source: str | os.PathLike[str]) -> Dataset:
     """Opens a source of whatever kind."""
+    layout: layouts.Layout | None
     try:
         return open_images(source)
+    except _HoldsGraphs as error:
+        layout = error.layout
     except _HoldsBags:
-        pass
-    return open_bags(source)
+        layout = None
+    return layout.read(Request()) if layout else open_bags(source)
 
 
 def fashion_mnist(*, size: int | Size | None = None, channels: int | None = None) -> Dataset:
@@ -94,6 +108,8 @@ def _open_file(blob: Blob, size: Size | None, channels: int | None) -> Dataset:
         return idx.open_idx_file(blob, size, channels)
     if not head:
         raise InputError(f"{blob.name}: the file is empty.")
+    if layout := layouts.in_file(blob):
+        raise _HoldsGraphs(blob.name, layout)
     start = blob.read(0, tables.HEAD_BYTES)
     if matlab.is_matlab(start) or tables.is_table(start):
         what = "a MATLAB or HDF5 file" if matlab.is_matlab(start) else "a table"
@@ -107,7 +123,10 @@ def _open_files(files: Files, size: Size | None, channels: int | None) -> Datase
     for reader in (pets.open_pets, cifar.open_cifar_folder, idx.open_idx_folder):
         if dataset := reader(files, size, channels):
             return dataset
-    if images := folders.find_images(files):
+    images = folders.find_images(files)
+    if len(images) <= MAX_FIGURES and (layout := layouts.in_files(files)):
+        raise _HoldsGraphs(files.name, layout)
+    if images:
         return folders.open_folders(files, images, size, channels)
     if dataset := npy.open_arrays(files, size, channels):
         return dataset

@@ -15,7 +15,7 @@ class Source(Protocol):
     """Examples by index, safe to read from several threads.
 
     An example is `{"image": float32 (H, W, C) in [0, 1]}` or `{"tokens": float32 (N, D)}`, with an int32
-    `"label"` where the data has labels; `Bags` have their own.
+    `"label"` where the data has labels; bags and graphs have their own.
     A source may also offer `take(indices)`, a whole batch at once.
     """
 
@@ -74,6 +74,7 @@ class Dataset:
         classes: The name of each label; empty without labels.
         shape: Of one example: (H, W, C) for images, (N, D) for tokens, (largest, F) for bags.
         digest: Identifies the stored content, wherever it lies and however it is packed.
+        totals: Further counts for the summary, such as a graph's nodes and edges.
     """
 
     kind: str
@@ -81,6 +82,7 @@ class Dataset:
     classes: tuple[str, ...]
     shape: tuple[int, ...]
     digest: str
+    totals: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def summary(self) -> dict[str, Any]:
         """The data set's description, ready for JSON."""
@@ -91,6 +93,7 @@ class Dataset:
             "examples": sum(counts.values()),
             "splits": counts,
             **labels,
+            **self.totals,
             "shape": list(self.shape),
             "digest": self.digest,
         }

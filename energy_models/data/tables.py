@@ -23,7 +23,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
 
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\xad]")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_SIGNS = str.maketrans("−–‐‑－＋．，０１２３４５６７８９", "-----+.,0123456789")
+SIGNS = str.maketrans("−–‐‑－＋．，０１２３４５６７８９", "-----+.,0123456789")
 _PLAIN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([., '’])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234 may be above a thousand or below two
@@ -91,7 +91,7 @@ class Table:
 
 
 def _ascii(cell: str) -> str:
-    return cell if cell.isascii() else cell.translate(_SIGNS)
+    return cell if cell.isascii() else cell.translate(SIGNS)
 
 
 def key(name: str) -> str:
@@ -125,11 +125,20 @@ def is_table(head: bytes) -> bool:
     )
 
 
+def visible(text: str) -> str:
+    """Without the marks that pasting leaves and an editor does not show."""
+    text = _COLOUR.sub("", text)
+    if text.isascii():
+        return text
+    return re.sub("[\xa0\u2009\u202f]", " ", _INVISIBLE.sub("", unicodedata.normalize("NFC", text)))
+
+
 def read_table(content: bytes, name: str, expected: Collection[str] = ()) -> Table:
     """Parses a table. `expected` names of columns help to tell the header from titles above it."""
-    text = _COLOUR.sub("", decode(content, name))
-    if not text.isascii():
-        text = re.sub("[\xa0\u2009\u202f]", " ", _INVISIBLE.sub("", unicodedata.normalize("NFC", text)))
+    return parse_table(visible(decode(content, name)), name, expected)
+
+
+def parse_table(text: str, name: str, expected: Collection[str] = ()) -> Table:
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*\n', text, re.IGNORECASE):
         delimiter, text = declared[1], text[declared.end() - 1 :]
     else:
