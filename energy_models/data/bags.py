@@ -1,5 +1,6 @@
 """Bags of instances with one label a bag, for multiple-instance learning."""
 
+import contextlib
 import os
 import re
 import warnings
@@ -12,6 +13,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from energy_models.data import blobs, columns, limits, matlab, tables
 from energy_models.data.columns import BAG_NAMES, LABEL_NAMES
 from energy_models.data.digests import Digest
+from energy_models.data.graphs import layouts
 from energy_models.data.source import Dataset, Example
 from energy_models.data.tables import Table
 from energy_models.data.text import read_bytes
@@ -82,6 +84,24 @@ def open_bags(
     """
     name = os.fspath(source)
     ignored = [ignore_columns] if isinstance(ignore_columns, str) else list(ignore_columns)
+    try:
+        return _open(name, bag_column, label_column, ignored, positive)
+    except InputError as error:
+        # Only now, and not if a bag column is named: a table of bags may lie beside a graph's.
+        if not bag_column and (layout := _graph_layout(name)):
+            raise InputError(layout.refusal(name, "bags")) from error
+        raise
+
+
+def _graph_layout(name: str) -> layouts.Layout | None:
+    with contextlib.suppress(InputError):
+        return layouts.at_path(name)
+    return None
+
+
+def _open(
+    name: str, bag_column: str | None, label_column: str | None, ignored: list[str], positive: str | None
+) -> Dataset:
     content = _read(name)
     if matlab.is_matlab(content[: matlab.HEADER_BYTES]):
         if bag_column or label_column or ignored:
@@ -180,7 +200,7 @@ def _warn_of_leaks(table: Table, features: Sequence[int], values: Float[np.ndarr
             warnings.warn(
                 f"{table.name}: column {table.header[column]!r} is read as a feature, but looks like an identifier "
                 "or a label. If it is one, name it in ignore_columns.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 

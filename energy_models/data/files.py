@@ -87,10 +87,11 @@ class Files(abc.ABC):
 
 
 class Folder(Files):
-    def __init__(self, root: epath.Path) -> None:
+    def __init__(self, root: epath.Path, *, nested: bool = True) -> None:
         name = os.fspath(root)
         with limits.reading(name, "folder"):
-            super().__init__(name, Paths(_walk_store(root) if is_remote(root) else _walk_disk(name)))
+            walk = _walk_store(root) if is_remote(root) else _walk_disk(name)
+            super().__init__(name, Paths(walk if nested else _top_level(root)))
 
     def size(self, index: int) -> int:
         path = self.describe(index)
@@ -105,6 +106,12 @@ class Folder(Files):
 
     def blob(self, index: int) -> Blob:
         return open_blob(epath.Path(self.describe(index)))
+
+
+def _top_level(folder: epath.Path) -> Iterator[str]:
+    for child in folder.iterdir():
+        if not is_clutter(child.name) and (is_remote(folder) or os.path.isfile(child)):
+            yield child.name
 
 
 def _walk_disk(folder: str, prefix: str = "", ancestors: frozenset[str] = frozenset()) -> Iterator[str]:

@@ -28,8 +28,8 @@ class Sparse:
             raise ValueError("a sparse matrix needs whole indices and real values")
         if starts.shape != (height + 1,) or min(height, width) < 0 or columns.ndim != 1 or values.ndim != 1:
             raise ValueError("a sparse matrix's arrays do not fit its shape")
-        lengths, count = np.diff(starts.astype(np.int64)), int(starts[-1])
-        if starts[0] != 0 or (lengths < 0).any() or count > min(len(columns), len(values)):
+        lengths, count = np.diff(starts).astype(np.int64), int(starts[-1])
+        if starts[0] != 0 or (starts[1:] < starts[:-1]).any() or count > min(len(columns), len(values)):
             raise ValueError("a sparse matrix's arrays disagree in length")
         columns = columns[:count]
         if count and not 0 <= columns.min() <= columns.max() < width:

@@ -11,8 +11,9 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from energy_models.data.regular import split_regular
 from energy_models.data.text import decode
 from energy_models.errors import InputError
 
@@ -38,7 +39,7 @@ class Table:
     name: str
     header: list[str]
     columns: list[Sequence[str]]
-    lines: Sequence[int]
+    lines: Sequence[int] | Int[np.ndarray, " rows"]
     delimiter: str
 
     def where(self, row: int, column: int) -> str:
@@ -143,6 +144,18 @@ def parse_table(text: str, name: str, expected: Collection[str] = ()) -> Table:
         delimiter, text = declared[1], text[declared.end() - 1 :]
     else:
         delimiter = max(DELIMITERS, key=lambda candidate: _fit(text[: 16 * HEAD_BYTES], candidate))
+    if cut := text.find("\n", 16 * HEAD_BYTES) + 1:  # a long table: its start shows the layout
+        with contextlib.suppress(InputError):  # the cut may be the cause; if not, the full reading reports it
+            top = _parse(text[:cut], delimiter, name, expected)
+            if (rest := split_regular(text[cut:], delimiter, len(top.header))) and top.header[-1] not in rest[0][-1]:
+                for cells, first in zip(rest[0], top.columns, strict=True):
+                    cells[:0] = first
+                lines = np.concatenate([top.lines, rest[1] + text.count("\n", 0, cut) + 1])
+                return Table(name, top.header, list(rest[0]), lines, delimiter)
+    return _parse(text, delimiter, name, expected)
+
+
+def _parse(text: str, delimiter: str, name: str, expected: Collection[str]) -> Table:
     rows = list(_rows(text, delimiter, name))
     start = _find_header(rows, {key(column) for column in expected}, name)
     header = rows[start][1]

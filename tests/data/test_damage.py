@@ -3,12 +3,16 @@
 import gzip
 import io
 import struct
+import zipfile
 
 import numpy as np
 import pytest
+import scipy.io
 from PIL import Image
+from scipy import sparse
 
 from energy_models.data import open_images
+from energy_models.data.opening import open_any
 from energy_models.errors import InputError
 
 TRIALS = 120
@@ -65,6 +69,61 @@ def test_damaged_files(pack, png, rng, name):
             assert 0 <= example["image"].min() <= example["image"].max() <= 1
     assert messages
     assert [message for message in messages if name not in message] == []
+
+
+def sound_graphs(kind):
+    nodes, labels, edges = np.arange(8.0).reshape(4, 2), np.array([0, 1, 0, 0]), sparse.csr_array(np.eye(4, k=1))
+    buffer = io.BytesIO()
+    if kind == "tu":
+        parts = {"A": b"1, 2\n3, 4\n", "graph_indicator": b"1\n1\n2\n2\n", "graph_labels": b"1\n-1\n"}
+        parts |= {"node_labels": b"0\n1\n1\n2\n", "edge_attributes": b"0.5, 1\n2, 1e3\n"}
+        return {f"T_{part}.txt": content for part, content in parts.items()}
+    if kind == "network tables":
+        nodes = b"id,x,city,label,split\na,1.5,P,0,train\nb,2,Q,1,test\nc,3,P,,val\n"
+        return {"nodes.csv": nodes, "edges.csv": b"a,b,1\nb,c,2\n"}
+    if kind == "graph tables":
+        edges = b"graph,source,target\n1,0,1\n2,0,0\n"
+        return {"n.csv": b"graph,id\n1,0\n1,1\n2,0\n", "e.csv": edges, "g.csv": b"graph,label\n1,a\n2,b\n"}
+    if kind == "mat":
+        scipy.io.savemat(
+            buffer, {"net_a": edges, "net_b": edges.T, "features": sparse.csc_array(nodes), "label": labels}
+        )
+        return {"g.mat": buffer.getvalue()}
+    arrays = {"x": nodes, "y": labels, "train_mask": labels > 0}
+    arrays |= {"edges": [[0, 1]]} if kind == "npz" else {"adj_indptr": edges.indptr, "adj_indices": edges.indices}
+    np.savez(buffer, **arrays)
+    if kind == "npz":
+        return {"g.npz": buffer.getvalue()}
+    with zipfile.ZipFile(buffer) as archive:  # unpacked, no checksum hides the damage
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["tu", "network tables", "graph tables", "mat", "npz", "npy"])
+def test_damaged_graphs(pack, rng, kind):
+    files = sound_graphs(kind)
+    folder = pack(files)
+    source = folder / next(iter(files)) if len(files) == 1 else folder
+    open_any(source)
+    messages = []
+    for name in rng.choice(list(files), TRIALS):
+        content = bytearray(damaged(files[name], rng) if rng.random() < 0.5 else files[name])
+        if content == files[name]:  # a slip that leaves text readable
+            content[rng.integers(len(content))] = rng.choice(list(b'019-.,;\t\n "#a\0'))
+        (folder / name).write_bytes(content)
+        try:
+            data = open_any(source).splits["train"]
+        except InputError as error:
+            messages.append(str(error))
+        else:
+            for graph in [data.graph] if hasattr(data, "graph") else data:
+                pairs = list(zip(graph.receivers.tolist(), graph.senders.tolist(), strict=True))
+                assert pairs == sorted({(one, other) for other, one in pairs if one != other})
+                assert all(0 <= one < len(graph.nodes) for one, _ in pairs)
+                assert np.isfinite(graph.nodes).all()
+        (folder / name).write_bytes(files[name])
+    assert messages
+    assert [message for message in messages if str(folder) not in message] == []
 
 
 def test_sources_that_are_no_data_set(tmp_path, pack, png):

@@ -19,7 +19,7 @@ ANOMALY_WORDS = frozenset({
 
 def graph_classes(labels: Coded, name: str, where: Where) -> tuple[Int[np.ndarray, " G"], tuple[str, ...]]:
     """Each graph's class, and the classes' names in sorted order."""
-    labels = _merged(labels)
+    labels = merged(labels)
     for code, text in enumerate(labels.texts):
         if text.casefold() in tables.MISSING:
             raise InputError(f"{where(labels.first_row(code))}: the label is missing: {text!r}. Every graph needs one.")
@@ -30,8 +30,8 @@ def graph_classes(labels: Coded, name: str, where: Where) -> tuple[Int[np.ndarra
 
 def anomalies(labels: Coded, name: str, positive: str | None) -> tuple[Int[np.ndarray, " n"], tuple[str, str]]:
     """1 for an anomaly, 0 for a normal node, −1 for an unlabelled one; and the names of the first two."""
-    labels = _merged(labels)
-    chosen = None if positive is None else columns.plain(_merged(Coded.of([str(positive)])).texts[0])
+    labels = merged(labels)
+    chosen = None if positive is None else columns.plain(merged(Coded.of([str(positive)])).texts[0])
     code_of = {columns.plain(text): code for code, text in enumerate(labels.texts)}
     code_of = {text: code for text, code in code_of.items() if text not in UNLABELLED or text == chosen}
     if len(code_of) > 2 and chosen != "-1":
@@ -69,7 +69,7 @@ def _negates(low: str, high: str) -> bool:
     return low.endswith(high) and columns.is_usual_pair(low, high)
 
 
-def _merged(labels: Coded) -> Coded:
+def merged(labels: Coded) -> Coded:
     """In order, with one spelling for "Yes" and "yes"."""
     labels, spelling = labels.in_order(), dict[str, str]()
     return labels.renamed([spelling.setdefault(columns.plain(text), text) for text in labels.texts])

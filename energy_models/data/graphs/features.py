@@ -41,10 +41,10 @@ class Coded:
 
     def in_order(self) -> "Coded":
         """Numbers by value and in one spelling, then words by alphabet, so that the order of rows does not matter."""
-        spelled = self.renamed([_spelled(text) for text in self.texts])
-        texts = sorted(spelled.texts, key=lambda text: (value if np.isfinite(value := number(text)) else np.inf, text))
+        same = self.renamed([spelled(text) for text in self.texts])
+        texts = sorted(same.texts, key=lambda text: (value if np.isfinite(value := number(text)) else np.inf, text))
         place = {text: code for code, text in enumerate(texts)}
-        return Coded(texts, np.array([place[text] for text in spelled.texts], np.int64)[spelled.codes])
+        return Coded(texts, np.array([place[text] for text in same.texts], np.int64)[same.codes])
 
     def first_row(self, code: int) -> int:
         return int((self.codes == code).argmax())
@@ -58,7 +58,8 @@ def number(text: str) -> float:
         return np.nan
 
 
-def _spelled(text: str) -> str:
+def spelled(text: str) -> str:
+    """One spelling for 7, 07 and 7.0. Words stay as they are."""
     value = number(text)
     return (str(int(value)) if value.is_integer() else str(value)) if abs(value) < 2**53 else text
 

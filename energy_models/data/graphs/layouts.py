@@ -11,10 +11,12 @@ from energy_models.data import limits, matlab
 from energy_models.data.archives import open_archive
 from energy_models.data.blobs import Blob, decompressed, is_remote, open_blob
 from energy_models.data.files import Files, Folder
-from energy_models.data.graphs import matrices, stores, tu
+from energy_models.data.graphs import matrices, pairing, stores, tabular, tu
 from energy_models.data.graphs.datasets import Request
 from energy_models.data.source import Dataset
 from energy_models.errors import InputError
+
+TU = "graphs in the TU format"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,17 +51,29 @@ def at_path(name: str) -> Layout | None:
 def in_files(files: Files) -> Layout | None:
     """A folder or an archive, which may be an .npz file."""
     if sets := tu.find_sets(files):
-        return Layout("graphs in the TU format", functools.partial(tu.read_tu, files, sets))
+        return Layout(TU, functools.partial(tu.read_tu, files, sets))
     if layout := _in_store(stores.numpy_store(files)):
         return layout
-    return None
+    return _in_tables(files, pairing.find_tables(files))
 
 
 def in_file(blob: Blob) -> Layout | None:
     """A MATLAB file, or one of several text files that lie side by side."""
     if matlab.is_matlab(blob.read(0, matlab.HEADER_BYTES)):
         return _in_store(stores.matlab_store(blob))
-    return None
+    path = epath.Path(blob.name)
+    if not pairing.TABLE_NAME.fullmatch(path.name):
+        return None
+    files = Folder(path.parent, nested=False)
+    if (match := tu.FILE_NAME.fullmatch(path.name)) and (parts := tu.find_sets(files).get(match[1])):
+        return Layout(TU, functools.partial(tu.read_tu, files, {match[1]: parts}))
+    return _in_tables(files, pairing.find_partners(files, path.name))
+
+
+def _in_tables(files: Files, found: pairing.Found | None) -> Layout | None:
+    if not found:
+        return None
+    return Layout("a graph's table of nodes or edges", functools.partial(tabular.read_tables, files, found))
 
 
 def _in_store(store: stores.Store) -> Layout | None:

@@ -112,7 +112,7 @@ def _edges(store: Store, count: int) -> tuple[Int[np.ndarray, "L 2"], Features, 
         return _relations(store, _adjacencies(store), count)
     key, listed = found
     limits.check_count(store.describe(key), len(listed), limits.MAX_LISTED_EDGES, "edges")
-    where, reason, parts = _rows(f"{store.describe(key)}, edge "), f"{key} has {len(listed):,} edges", []
+    where, reason, parts = _rows(store.describe(key)), f"{key} has {len(listed):,} edges", []
     ends = checked_ends(listed, count, where)
     if type_key := store.find(EDGE_TYPES):
         types = Coded.of(_vector(store, type_key))
@@ -144,7 +144,7 @@ def _edge_list(store: Store) -> tuple[str, Shaped[np.ndarray, "L 2"]] | None:
 
 def _relations(store: Store, keys: list[str], count: int) -> tuple[Int[np.ndarray, "L 2"], Features, Where]:
     """Any entry other than 0 is an edge."""
-    lists = []
+    lists: list[np.ndarray] = []
     for key in keys:
         matrix, name = store.matrix(key), store.describe(key)
         if matrix.shape != (count, count):

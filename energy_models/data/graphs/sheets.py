@@ -1,0 +1,142 @@
+"""A table whose columns are claimed one by one for their roles. Those that are left are features."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool
+
+from energy_models.data import columns, splits, tables
+from energy_models.data.graphs import features, headers, masks
+from energy_models.data.graphs.features import Coded, Features
+from energy_models.data.tables import Table
+from energy_models.errors import InputError
+
+MAX_CATEGORIES = 256
+CATEGORY_WORDS = ("label", "labels", "type", "relation", "category", "kind")  # numbers in such columns are codes
+NAME_KEYS = ("name", "title", "displayname")
+ADVICE = "If the column is not a feature, name it in --ignore-columns."
+
+
+class Sheet:
+    def __init__(self, table: Table, ignored: Sequence[str]) -> None:
+        self.table, self.name = table, table.name
+        self.taken = {column for name in ignored for column in columns.matching(table, name)}
+
+    def __len__(self) -> int:
+        return len(self.table.lines)
+
+    def where(self, row: int) -> str:
+        return f"{self.name}, line {self.table.lines[row]}"
+
+    def coded(self, column: int) -> Coded:
+        return Coded.of(self.table.columns[column])
+
+    def claim(self, groups: Sequence[Sequence[str]], what: str) -> int | None:
+        """The one free column with a usual name."""
+        return self._only(columns.usual(self.table, groups, self.taken), what)
+
+    def claim_label(self, name: str | None, groups: Sequence[Sequence[str]]) -> int | None:
+        if name:
+            return self._only(columns.matching(self.table, name), "label")
+        found = columns.usual(self.table, groups, self.taken)
+        # Gephi's Label is a caption.
+        captions = [at for at in found if self.table.header[at] == "Label" and _are_captions(self.coded(at))]
+        if captions and (others := columns.usual(self.table, groups, {*self.taken, *captions})):
+            found = others
+        return self._only(found, "label")
+
+    def _only(self, found: list[int], what: str) -> int | None:
+        if len(found) > 1:
+            options = " and ".join(repr(self.table.header[column]) for column in found[:4])
+            raise InputError(f"{self.name}: {options} could each be the {what}. Put all but one in --ignore-columns.")
+        self.taken.update(found)
+        return next(iter(found), None)
+
+    def claim_splits(self) -> Bool[np.ndarray, "1 3 n"] | None:
+        """From a column of "train", "val" and "test", or from a column of true and false for each."""
+        found = [self.claim([names], "mask") for names in masks.MASK_NAMES]
+        given = [None if column is None else self._mask(column)[None] for column in found]
+        for column in sorted(set(self.table.find(headers.SPLIT_NAMES)) - self.taken):
+            cells = self.coded(column)
+            names = [splits.split_named(text) for text in cells.texts]
+            if not any(names) and tables.key(self.table.header[column]) != "split":
+                continue
+            for code, text in enumerate(cells.texts):
+                if not names[code] and text.casefold() not in {*tables.MISSING, "none"}:
+                    where = self.table.where(cells.first_row(code), column)
+                    raise InputError(f"{where}: {text!r} is not train, val or test. {ADVICE}")
+            self.taken.add(column)
+            if any(names):
+                given = [np.array([name == split for name in names])[cells.codes][None] for split in splits.SPLITS]
+        return masks.stacked(given, self.name, self.where)
+
+    def _mask(self, column: int) -> Bool[np.ndarray, " n"]:
+        cells = self.coded(column)
+        plain, true = [columns.plain(text) for text in cells.texts], {"1", *columns.POSITIVE_WORDS}
+        for code, text in enumerate(plain):
+            if text not in {"", "0", *true, *columns.NEGATIVE_WORDS}:
+                raise InputError(f"{self.table.where(cells.first_row(code), column)}: {text!r} is not true or false.")
+        return np.array([text in true for text in plain])[cells.codes]
+
+    def features(self, *, in_network: bool) -> Features:
+        """Categories first and then numbers, as in the TU format."""
+        table, parts, numeric = self.table, [], []
+        first_named = next(column for column, title in enumerate(table.header) if title)  # before it is an index
+        for column, title in enumerate(table.header):
+            key = tables.key(title)
+            if column < first_named or column in self.taken or headers.is_row_id(title) or key in NAME_KEYS:
+                continue
+            if not title:
+                raise InputError(f"{table.where(0, column)}: the column has no name. Name it or remove it.")
+            cells = self.coded(column)
+            if _says_nothing(key, cells, in_network) or (title == "Label" and _are_captions(cells)):
+                continue
+            is_category = title.replace(" ", "_").lower().rpartition("_")[2] in CATEGORY_WORDS
+            if not is_category and _are_numbers(cells):
+                numeric.append(column)
+            elif len(cells.texts) > MAX_CATEGORIES or (len(self) >= 10 and len(cells.texts) > 0.9 * len(self)):
+                self._warn(column, f"is left out, as its {len(cells.texts):,} different texts are too many categories")
+            else:
+                parts.append(features.one_hot(cells, title, self.name))
+        features.check_room(self.name, len(self), len(numeric))
+        values = table.numbers(numeric, ADVICE)
+        for column, series in zip(numeric, values.T, strict=True):
+            if len(series) >= 10 and np.array_equal(series, series[0] + np.arange(len(series))):
+                self._warn(column, "is read as a feature, but counts the rows")
+        parts.append(features.real(values, self.where, [table.header[column] for column in numeric]))
+        return features.joined(parts, len(self), self.name)
+
+    def warn_of_labels(self) -> None:
+        """A second label would give the answer away."""
+        for column in columns.usual(self.table, headers.NODE_LABELS[:1], self.taken):
+            if not _are_captions(self.coded(column)):
+                self._warn(column, "is read as a feature, but is named like a label")
+
+    def _warn(self, column: int, what: str) -> None:
+        warnings.warn(f"{self.name}: column {self.table.header[column]!r} {what}. {ADVICE}", stacklevel=2)
+
+
+def _are_captions(cells: Coded) -> bool:
+    distinct, rows = len(cells.texts), len(cells.codes)
+    return cells.texts == [""] or distinct == rows or (distinct > 3 and 2 * distinct > rows)
+
+
+def _says_nothing(key: str, cells: Coded, in_network: bool) -> bool:
+    """Columns that exporters add by themselves."""
+    if cells.texts == [""] or (key == "type" and {text.lower() for text in cells.texts} <= {"directed", "undirected"}):
+        return True
+    if key == "weight":
+        return all(features.number(text) == 1 for text in cells.texts)
+    # In a set of graphs, a lone category must keep its name, to be matched with another file's.
+    return in_network and len(cells.texts) == 1 and key in ("relation", "type", "edgetype", "nodetype", "kind")
+
+
+def _are_numbers(cells: Coded) -> bool:
+    """Whether most cells are. The others are then mistakes to report, not categories."""
+    counts = np.bincount(cells.codes)[:1000]
+    kinds = [
+        0 if text.casefold() in tables.MISSING else -1 if np.isnan(tables.parse_number(text.strip("%$€£ "))[0]) else 1
+        for text in cells.texts[:1000]
+    ]
+    return 1 in kinds and int(counts @ kinds) >= 0
