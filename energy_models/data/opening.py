@@ -124,7 +124,7 @@ def _open_files(files: Files, size: Size | None, channels: int | None) -> Datase
         if dataset := reader(files, size, channels):
             return dataset
     images = folders.find_images(files)
-    if len(images) <= MAX_FIGURES and (layout := layouts.in_files(files)):
+    if len(images) <= MAX_FIGURES and (layout := layouts.in_files(files, beside_images=bool(images))):
         raise _HoldsGraphs(files.name, layout)
     if images:
         return folders.open_folders(files, images, size, channels)

@@ -58,6 +58,12 @@ def test_layouts(save, name):
     np.testing.assert_array_equal(network.graph.nodes, X)
 
 
+@pytest.mark.parametrize("name", ["care.mat", "pyg.npz"])
+def test_one_file_in_a_zip(save, pack, name):
+    path = save(SAME[name], name)
+    assert open_any(pack({name: path.read_bytes()}, "packed.zip")).digest == open_network(path).digest
+
+
 def test_relations(save):
     relations = {"net_rur": adjacency([[1, 0], [1, 2]]), "net_rsr": adjacency([[0, 1]])}
     data = open_network(save({**relations, "homo": sum(relations.values()), "features": X, "label": Y}, "g.mat"))
@@ -101,8 +107,9 @@ def test_masks(save):
 
 
 def test_a_set_of_graphs(save):
-    path = save({"x": X, "edge_index": [[0, 3], [1, 4]], "batch": [0, 0, 0, 1, 1], "y": [7, 2]})
+    path = save({"x": X, "edge_index": [[0, 3], [1, 4]], "batch": [0, 0, 0, 1, 1], "y": [7, 2], "node_labels": Y})
     graphs = open_graphs(path).splits["train"]
+    assert graphs.node_columns == ("label=0", "label=1", "attribute 1", "attribute 2")
     assert (graphs.labels.tolist(), graphs.edge_counts.tolist(), len(graphs[1].nodes)) == ([1, 0], [2, 2], 2)
 
 

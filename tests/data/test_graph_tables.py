@@ -60,6 +60,8 @@ SAME = {
     "networkx": {"nodes.csv": NODES.encode(), "g.edgelist": b"1 2 {}\n2 3 {}\n"},
     "snap": {"nodes.csv": NODES.encode(), "edges.txt.gz": gzip.compress(b"# Nodes: 4, Edges: 2\n1\t2\n2\t3\n")},
     "no header": pair(with_ids("id", "a", "b", "c", "d"), "a,b\nb,c\n"),
+    "hashtags": pair(with_ids("id", "#a", "#b", "#c", "#d"), "#comment\n#a,#b\n#b,#c\n"),
+    "savetxt": pair(edges="# source target\n1.0e+00 2.0e+00\n2.0e+00 3.0e+00\n"),
     "spreadsheet": {
         f"Shop - {name}.csv": text.replace(",", ";").replace(".", ",").replace("\n", "\r\n").encode("utf-8-sig")
         for name, text in {"Nodes": "Customers,,,\n,,,\n" + NODES, "Edges": EDGES + ",\n"}.items()
@@ -120,6 +122,7 @@ FAULTS = {
     r"nodes.csv: has no column label": pair(NODES.replace("label", "state")),
     r"'class' and 'label' could each": pair(NODES.replace("city", "class")),
     r"line 2, column 'split': 'Oslo' is not train": pair(NODES.replace("city", "split")),
+    r"its header is an edge": pair(edges="Payments\n1,2\n2,3\n3,4\n"),
     r"has no node table": {"edges.csv": EDGES.encode()},
     r"several edge tables": pair(more_edges=EDGES),
     r"edges.csv, line 4: an edge to node '2'.*this graph": pair(SET_NODES, SET_EDGES + "a,0,2,single\n"),
@@ -142,6 +145,15 @@ def test_doubtful_columns_get_a_warning(pack):
     with pytest.warns(UserWarning, match="'email' is left out|'rank' .* counts the rows") as caught:
         assert open_network(pack(pair(nodes))).splits["train"].node_columns == ("rank",)
     assert len(caught) == 2
+    with pytest.warns(UserWarning, match="'Oslo' and 'OSLO' as two"):
+        open_network(pack(pair(NODES + "5,1,OSLO,0\n"), "spellings"))
+    with pytest.warns(UserWarning, match="'label' is read as a feature, but looks like the label"):
+        open_graphs(pack(pair(SET_NODES, SET_EDGES, graphs="graph_id,label\na,1\nb,0\n"), "leak"))
+
+
+def test_links_beside_pictures_are_no_graph(pack, png):
+    folder = pack({"a.png": png(0), "links.txt": b"a.png, camera\n", "labels.csv": b"id,label\na,1\n", "x.mat": b""})
+    assert open_any(folder).kind == "image-folder"
 
 
 def test_a_table_finds_its_own_partner(pack):

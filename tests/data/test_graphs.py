@@ -90,8 +90,8 @@ def test_tu_values(pack):
     assert {"kind": "graphs", "examples": 2, "classes": 2, "nodes": 6, "edges": 6}.items() <= data.summary().items()
 
 
-def test_tu_without_features_or_edges(pack):
-    files = tu_files(A="", node_labels=None, node_attributes=None, edge_labels=None)
+def test_tu_without_features(pack):
+    files = tu_files(A="4,5", node_labels=None, node_attributes=None, edge_labels=None)
     graphs = open_graphs(pack(files)).splits["train"]
     assert (graphs.node_columns, graphs[0].nodes.tolist(), graphs[0].edges.shape) == (("constant",), [[1]] * 3, (0, 0))
 
@@ -126,6 +126,8 @@ FAULTS = {
     r"T_A.txt, line 3: an edge to node 7,": {"A": "1,2\n\n6,7\n"},
     r"T_A.txt, line 1: an edge to node 0,.*from 1 to 6": {"A": "0,1\n"},
     r"T_A.txt, line 2: .*two different graphs": {"A": "1,2\n3,4\n", "edge_labels": None},
+    r"T_A.txt, line 2: '#REF!'": {"A": "1,2\n#REF!,3\n"},
+    r"T_A.txt: lists no edges": {"A": ""},
     r"T_A.txt, line 2: has 1 values": {"A": "1,2\n3\n"},
     r"T_node_labels.txt, line 2: ends after 2 rows.*indicator.txt lists 6 nodes": {"node_labels": "1\n2\n"},
     r"T_node_labels.txt, line 6: 'l' is not a number": {"node_labels": "1\n1\n1\n1\n1\nl\n"},

@@ -31,8 +31,9 @@ class Coded:
             values, codes = np.unique(cells, return_inverse=True)
             texts = [text.strip() for text in as_text(values).tolist()]
             return cls(texts, codes).renamed(texts)
-        number = {text: code for code, text in enumerate(dict.fromkeys(cells))}
-        return cls(list(number), np.fromiter(map(number.__getitem__, cells), np.int64, len(cells)))
+        first: dict[str, int] = {}  # each text's first row; look-ups take most of a long table's time, so one a cell
+        rows = np.fromiter(map(first.setdefault, cells, range(len(cells))), np.int64, len(cells))
+        return cls(list(first), (rows == np.arange(len(rows))).cumsum()[rows] - 1)
 
     def renamed(self, texts: Sequence[str]) -> "Coded":
         """With a new text for each old one. Those that become equal are merged."""

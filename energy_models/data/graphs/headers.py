@@ -43,6 +43,8 @@ NODE_NAMES = (
     *(name for group in (*GRAPH_IDS, *GRAPH_LABELS, *NODE_LABELS, *MASK_NAMES) for name in group),
 )
 
+HEADER_LINES = 12
+_NO_ROW = r" *#(?:[ \t].*|[^,;\t| \n]*)$|sep=.*"  # but "#jax,#flax" is an edge between two hashtags
 _NEO4J_ROLES = {"ID": "node_id", "START_ID": "start_id", "END_ID": "end_id", "LABEL": "node_type", "TYPE": "relation"}
 _NEO4J_ROLE = re.compile(r".*:(ID|START_ID|END_ID|LABEL|TYPE)(\(.*\))?")
 _NEO4J_TYPE = re.compile(r"(?<=.):(int|long|float|double|boolean|byte|short|char|string)$", re.I)
@@ -57,7 +59,7 @@ def retitled(title: str) -> str:
 
 def first_keys(text: str) -> Iterator[set[str]]:
     """The cells of the first lines, as names are compared. One of those lines is the header."""
-    for line in text[: tables.HEAD_BYTES].split("\n")[: tables.SAMPLED_ROWS]:
+    for line in text[: tables.HEAD_BYTES].split("\n")[:HEADER_LINES]:
         yield {tables.key(retitled(cell.strip(' "'))) for cell in _cells(line)}
 
 
@@ -82,13 +84,16 @@ def parse_edges(text: str, name: str, ids: Collection[str], may_have_features: b
     first = [cell.strip(' "') for cell in _cells(line)]
     is_edge = len(first) > 1 and first[0] and (any(cell in ids for cell in first[:2]) or _are_numbers(first[:2]))
     if not is_edge or names_ends(text):
-        return parse(text, name, (*END_NAMES, *GRAPH_IDS[0]))
+        table = parse(text, name, (*END_NAMES, *GRAPH_IDS[0]))
+        if not names_ends(text) and all(title and title in ids for title in table.header[:2]):
+            raise InputError(f"{name}: its header is an edge: {columns.shown(table)}. Add the header source,target.")
+        return table
     if "{" in text:
         text = re.sub(r"(?m)[,;\t ]\{\}$", "", text)
         if match := re.search(r"[,;\t ]\{", text):
             at = text.count("\n", 0, match.start()) + 1
             raise InputError(f"{name}, line {at}: holds a dictionary. Use write_edgelist(data=False), or data=[keys].")
-    text = _delimited(re.sub(r"(?m)^(#|sep=).*", "", text) if "#" in text or "sep=" in text else text)
+    text = _delimited(re.sub(f"(?m)^(?:{_NO_ROW})", "", text) if "#" in text or "sep=" in text else text)
     line = next(iter(_filled(text)), "")
     delimiter = next((mark for mark in "\t;|," if mark in line), ",")
     extra = [f"attribute {at + 1}" for at in range(line.rstrip(delimiter).count(delimiter) - 1)]
@@ -126,7 +131,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _filled(text: str) -> list[str]:
-    return re.findall(r"(?m)^(?! *#|sep=).*\w.*", text[: tables.HEAD_BYTES])
+    return re.findall(rf"(?m)^(?!{_NO_ROW})(?=.*\w).+", text[: tables.HEAD_BYTES])
 
 
 def _delimited(text: str) -> str:

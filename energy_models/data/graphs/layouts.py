@@ -48,13 +48,20 @@ def at_path(name: str) -> Layout | None:
     return in_files(files) if (files := open_archive(blob)) else in_file(blob)
 
 
-def in_files(files: Files) -> Layout | None:
+def in_files(files: Files, *, beside_images: bool = False) -> Layout | None:
     """A folder or an archive, which may be an .npz file."""
     if sets := tu.find_sets(files):
         return Layout(TU, functools.partial(tu.read_tu, files, sets))
     if layout := _in_store(stores.numpy_store(files)):
         return layout
-    return _in_tables(files, pairing.find_tables(files))
+    if layout := _in_tables(files, pairing.find_tables(files, beside_images)):
+        return layout
+    # CARE-GNN publishes each MATLAB file inside a zip.
+    wrapped = [index for index, path in enumerate(files.paths) if path.lower().endswith((".mat", ".npz"))]
+    if beside_images or len(wrapped) != 1:
+        return None
+    blob = files.blob(wrapped[0])
+    return _in_store(stores.numpy_store(inner)) if (inner := open_archive(blob)) else in_file(blob)
 
 
 def in_file(blob: Blob) -> Layout | None:

@@ -57,6 +57,10 @@ def read_store(store: Store, request: Request) -> Dataset:
     limits.check_count(store.name, count, limits.MAX_NODES, "nodes")
     key = store.find(NODE_FEATURES)
     nodes = _real(store, key, count, f"{lister} has {count:,} nodes") if key else features.joined([], count, "")
+    if owners and (key := store.find(["node_labels"])):
+        types = Coded.of(_vector(store, key))
+        _check_length(store.describe(key), len(types.codes), count, f"{lister} has {count:,} nodes")
+        nodes = features.joined([features.one_hot(types, "label", store.describe(key)), nodes], count, store.name)
     listed = Listed(nodes, *_edges(store, count))
 
     if owners:

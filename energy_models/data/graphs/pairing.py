@@ -29,9 +29,11 @@ class _Candidate:
     family: tuple[str, ...]  # the rest of its name
 
 
-def find_tables(files: Files) -> Found | None:
-    """The tables in a folder or archive, if one is of nodes or edges."""
+def find_tables(files: Files, beside_images: bool) -> Found | None:
+    """The tables in a folder or archive, if one is of edges."""
     found = _roles(files, _candidates(files))
+    if beside_images:  # links.txt may say where they came from
+        found["edge"] = [index for index in found["edge"] if headers.names_ends(_head(files, index))]
     return found if found["edge"] else None
 
 
@@ -42,7 +44,7 @@ def find_partners(files: Files, name: str) -> Found | None:
     if own is None:
         return None
     text = _head(files, own.index)
-    if any(keys.intersection(map(tables.key, columns.BAG_NAMES[0])) for keys in headers.first_keys(text)):
+    if own.role not in ("node", "edge") and _has(text, columns.BAG_NAMES[0]):
         return None
     found = _roles(files, [other for other in candidates if other.family == own.family])
     if not (found["node"] and found["edge"]):

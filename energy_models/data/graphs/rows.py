@@ -34,6 +34,11 @@ class Rows:
     name: str
     text: str
 
+    def __post_init__(self) -> None:
+        if "#" in self.text and (match := re.search(r"#(N/A|[A-Z/0]+[!?])", self.text)):  # it would pass as a comment
+            line = self.text.count("\n", 0, match.start()) + 1
+            raise InputError(f"{self.name}, line {line}: {match[0]!r} is a spreadsheet's error, not a value.")
+
     def where(self, row: int) -> str:
         line, _ = next(itertools.islice(self._filled(self.text), max(row, 0), None), (1, ""))
         return f"{self.name}, line {line}"

@@ -1,10 +1,11 @@
 """A table whose columns are claimed one by one for their roles. Those that are left are features."""
 
+import unicodedata
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from energy_models.data import columns, splits, tables
 from energy_models.data.graphs import features, headers, masks
@@ -99,6 +100,7 @@ class Sheet:
                 self._warn(column, f"is left out, as its {len(cells.texts):,} different texts are too many categories")
             else:
                 parts.append(features.one_hot(cells, title, self.name))
+                self._warn_of_spellings(column, cells)
         features.check_room(self.name, len(self), len(numeric))
         values = table.numbers(numeric, ADVICE)
         for column, series in zip(numeric, values.T, strict=True):
@@ -107,14 +109,30 @@ class Sheet:
         parts.append(features.real(values, self.where, [table.header[column] for column in numeric]))
         return features.joined(parts, len(self), self.name)
 
-    def warn_of_labels(self) -> None:
-        """A second label would give the answer away."""
-        for column in columns.usual(self.table, headers.NODE_LABELS[:1], self.taken):
-            if not _are_captions(self.coded(column)):
-                self._warn(column, "is read as a feature, but is named like a label")
+    def warn_of_labels(self, owners: Int[np.ndarray, " rows"] | None = None) -> None:
+        """A second label would give the answer away. In a set of graphs, that is one that is the same within each."""
+        names = headers.NODE_LABELS[0] if owners is None else (*headers.GRAPH_LABELS[0], *headers.GRAPH_LABELS[1])
+        for column in columns.usual(self.table, [names], self.taken):
+            cells = self.coded(column)
+            if owners is None:
+                is_label = not _are_captions(cells)
+            else:
+                is_label = len(np.unique(owners * len(cells.texts) + cells.codes)) == len(np.unique(owners))
+            if is_label and len(cells.texts) > 1:
+                self._warn(column, "is read as a feature, but looks like the label")
 
-    def _warn(self, column: int, what: str) -> None:
-        warnings.warn(f"{self.name}: column {self.table.header[column]!r} {what}. {ADVICE}", stacklevel=2)
+    def _warn_of_spellings(self, column: int, cells: Coded) -> None:
+        """They are not merged, since Co is not CO."""
+        seen: dict[str, str] = {}
+        for text in cells.texts:
+            if (first := seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)) != text:
+                self._warn(
+                    column, f"has {first!r} and {text!r} as two categories", "If they are one, spell them alike."
+                )
+                return
+
+    def _warn(self, column: int, what: str, advice: str = ADVICE) -> None:
+        warnings.warn(f"{self.name}: column {self.table.header[column]!r} {what}. {advice}", stacklevel=2)
 
 
 def _are_captions(cells: Coded) -> bool:

@@ -37,8 +37,10 @@ def read_tables(files: Files, found: pairing.Found, request: Request) -> Dataset
     node_ids, ends = join(nodes, id_columns, edges, graphs)
     labels, source = _labels(nodes, extra, graphs, node_ids, request.label_column)
     splits = nodes.claim_splits()
-    if graphs is None:
-        nodes.warn_of_labels()
+    edges.taken.update(edges.table.find(["split"]))
+    nodes.warn_of_labels(None if graphs is None else graphs.codes)
+    if graphs is not None:
+        edges.warn_of_labels(graphs.codes[ends[:, 0]])
     in_network = graphs is None
     listed = Listed(nodes.features(in_network=in_network), ends, edges.features(in_network=in_network), edges.where)
     if graphs is not None:

@@ -53,6 +53,9 @@ def read_tu(files: Files, sets: dict[str, dict[str, int]], request: Request) -> 
         raise InputError(f"{label_rows.where(0)}: has {len(others) + 1} labels, and a graph must have one.")
     owners = _owners(parts["graph_indicator"], label_rows, len(labels.codes))
     ends = checked_ends(edge_rows.numbers(2), len(owners), edge_rows.where, first=1)
+    limits.check_count(edge_rows.name, len(ends), limits.MAX_LISTED_EDGES, "edges")
+    if not len(ends):
+        raise InputError(f"{edge_rows.name}: lists no edges.")
     nodes = _features(parts, "node", len(owners), parts["graph_indicator"].name)
     edges = _features(parts, "edge", len(ends), edge_rows.name)
     numbers, classes = graph_classes(labels, label_rows.name, label_rows.where)
