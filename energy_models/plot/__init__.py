@@ -1,7 +1,22 @@
 """Figures, from results and arrays."""
 
+from energy_models.plot._animation import animation
 from energy_models.plot._curves import energy, terms, training
-from energy_models.plot._images import image_grid
+from energy_models.plot._images import image_grid, patch_map
+from energy_models.plot._landscapes import barrier, census, plane
+from energy_models.plot._phases import sweep
 from energy_models.plot._recall import recall
 
-__all__ = ["energy", "image_grid", "recall", "terms", "training"]
+__all__ = [
+    "animation",
+    "barrier",
+    "census",
+    "energy",
+    "image_grid",
+    "patch_map",
+    "plane",
+    "recall",
+    "sweep",
+    "terms",
+    "training",
+]

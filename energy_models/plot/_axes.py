@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colorbar import Colorbar
 from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Vermilion is kept for rises.
@@ -48,7 +50,19 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def legend(ax: Axes, entries: Sequence[tuple[Any, object]]) -> None:
+def legend(ax: Axes, entries: Sequence[tuple[Any, object]], *, framed: bool = False) -> None:
     """A legend of (artist, label) pairs, if there are any."""
     if entries:
-        ax.legend([artist for artist, _ in entries], [literal(label) for _, label in entries], frameon=False)
+        ax.legend([artist for artist, _ in entries], [literal(label) for _, label in entries], frameon=framed)
+
+
+def colour_bar(ax: Axes, shades: ScalarMappable, label: object, **options: Any) -> Colorbar:
+    """A labelled colour bar beside the axes."""
+    return ax.figure.colorbar(shades, ax=ax, label=literal(label), **options)
+
+
+def require_result(name: str, value: Any, kind: type) -> None:
+    """Refuse anything but the result of the analysis that a plot draws."""
+    if not isinstance(value, kind):
+        maker = kind.__name__.lower()
+        raise TypeError(f"{name} must be the result of em.analysis.{maker}, got {type(value).__name__}")
