@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Bool, Float
 from matplotlib.figure import Figure
 
@@ -16,6 +17,7 @@ from energy_models.tasks.et_images.pictures import hidden_pixels, predict
 Images = Float[Array, "B H W C"]
 
 _MAX_COLUMNS = 13
+_MAX_HEADS = 12
 _MEMORY_GRID = (6, 16)
 
 
@@ -34,6 +36,9 @@ def of_run(model: ImageCompleter, images: Images, hidden: Bool[Array, "B N"]) ->
     }
     if model.block.memories is not None:
         figures["memories"] = _memories(model)
+    is_picture = images.shape[2] > 1 and images.shape[3] in (1, 3)
+    if is_picture and (model.block.memories is not None or model.block.wq is not None):
+        figures["token_energy"] = _token_energy(model, runs.activation, _masked(model, images, hidden)[0], images[0])
     return figures
 
 
@@ -97,6 +102,28 @@ def _energies(runs: Descent) -> Figure:
     left, right = figure.subplots(1, 2)
     plot.energy(runs, ax=left)
     plot.terms(runs, relative=True, ax=right)
+    return figure
+
+
+def _token_energy(model: ImageET, g: Float[Array, "B N+1 D"], masked: np.ndarray, image: Array) -> Figure:
+    block = nnx.clone(model.block)
+    block.terms = nnx.data({})  # a user's own term need not split by token
+    terms = jax.device_get(jax.jit(lambda block, g: block.energy(g[0], per="head_token"))(block, g))
+    maps = {name: np.atleast_2d(term)[:, 1:] for name, term in terms.items()}
+    panels = {name: term.sum(0) for name, term in maps.items()}
+    panels = {" + ".join(panels): sum(panels.values())} | panels
+    panels |= {f"head {number}": head for number, head in enumerate(maps.get("attention", ())[:_MAX_HEADS])}
+    caption = (
+        "The first test image's energy after the last step, patch by patch: by term, and for each attention head "
+        "with the patch as the query. Each map has its own scale."
+    )
+    rows = len(panels) // 4 + 1
+    figure = captioned(caption, 10.4, 1.9 * rows)
+    figure.set_layout_engine("none")  # solving a layout for this many colour bars takes seconds
+    layout = figure.add_gridspec(rows, 4, left=0, right=0.91, bottom=0.02, top=1 - 0.14 / rows, wspace=0.6, hspace=0.2)
+    plot.image_grid(masked[None, None], ax=figure.add_subplot(layout[0])).set_title("input", fontsize="medium")
+    for place, (name, values) in enumerate(panels.items(), 1):
+        plot.patch_map(image, values, ax=figure.add_subplot(layout[place])).set_title(name, fontsize="medium")
     return figure
 
 
