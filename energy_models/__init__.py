@@ -10,11 +10,14 @@ from energy_models._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from energy_models import analysis, data, energies, hopfield, nn, plot, tasks, testing
+    from energy_models.core.accelerated import Accelerated
     from energy_models.core.activations import Lagrangian, LayerNorm
     from energy_models.core.backtracking import Backtracking
     from energy_models.core.checks import EnergyRose, Monotonicity, assert_monotone, check_monotone
     from energy_models.core.descent import descend
+    from energy_models.core.equilibrium import NotConverged
     from energy_models.core.groups import Groups
+    from energy_models.core.langevin import Langevin
     from energy_models.core.problem import Point, Problem
     from energy_models.core.recording import Record
     from energy_models.core.result import Descent, Status
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from energy_models.training.task import Fold, Task
 
 __all__ = [
+    "Accelerated",
     "AdamW",
     "Backtracking",
     "Descent",
@@ -35,8 +39,10 @@ __all__ = [
     "Groups",
     "InputError",
     "Lagrangian",
+    "Langevin",
     "LayerNorm",
     "Monotonicity",
+    "NotConverged",
     "Point",
     "Problem",
     "Record",
@@ -62,11 +68,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "core.accelerated": ("Accelerated",),
     "core.activations": ("Lagrangian", "LayerNorm"),
     "core.backtracking": ("Backtracking",),
     "core.checks": ("EnergyRose", "Monotonicity", "assert_monotone", "check_monotone"),
     "core.descent": ("descend",),
+    "core.equilibrium": ("NotConverged",),
     "core.groups": ("Groups",),
+    "core.langevin": ("Langevin",),
     "core.problem": ("Point", "Problem"),
     "core.recording": ("Record",),
     "core.result": ("Descent", "Status"),

@@ -69,6 +69,13 @@ def _parser() -> argparse.ArgumentParser:
     hiding.add_argument("--box", type=_box, metavar="LEFT,TOP,RIGHT,BOTTOM", help="hide a box, in the picture's pixels")
     hiding.add_argument("--mask", metavar="FILE", help="hide where this picture is white")
 
+    generate = command("generate", _generate, "continue a text, or with a masked model fill in each _")
+    generate.add_argument("run", metavar="RUN", help="an et-text run")
+    generate.add_argument("--prompt", default="", metavar="TEXT")
+    generate.add_argument("--length", type=int, default=500, help="characters to add (default: 500)")
+    generate.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest (default: 0.8)")
+    generate.add_argument("--seed", type=int, default=0)
+
     command("inspect", _inspect, "describe a data source as JSON").add_argument("source", metavar="SOURCE")
 
     report = command("report", _report, "compare runs")
@@ -125,6 +132,16 @@ def _complete(options: argparse.Namespace) -> None:
     hiding = Hiding(options.hidden, options.seed, options.box, options.mask)
     for result in complete_pictures(load_completer(options.run), options.images, hiding, options.out):
         print(to_json(result))
+
+
+def _generate(options: argparse.Namespace) -> None:
+    from energy_models.runs.run import load_model
+    from energy_models.tasks.et_text.writing import CharacterModel
+    from energy_models.training.devices import start_jax
+
+    start_jax()
+    model = load_model(options.run, CharacterModel, "write text")
+    print(model.write(options.prompt, options.length, temperature=options.temperature, seed=options.seed))
 
 
 def _inspect(options: argparse.Namespace) -> None:

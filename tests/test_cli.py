@@ -53,10 +53,11 @@ def test_a_run_folder_its_evaluation_and_its_report(trained, tmp_path):
         "steps",
         "energy",
         "memories",
+        "token_energy",
         "training",
     }
     page = (trained / "report.html").read_text()
-    assert (page.count('src="data:image/png'), page.count("<i>"), page.count("&lt;i&gt;x")) == (5, 0, 2)
+    assert (page.count('src="data:image/png'), page.count("<i>"), page.count("&lt;i&gt;x")) == (6, 0, 2)
     assert "tensorflow" not in sys.modules
 
     assert json.loads(run("eval", trained)).items() <= results.items()

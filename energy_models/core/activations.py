@@ -67,6 +67,26 @@ class LayerNorm:
 
         return jax.tree.map(per_token, x)
 
+    def tangent(self, x: PyTree, v: PyTree) -> PyTree:
+        """`v` without its parts along each token's mean and along the token itself, which g ignores."""
+
+        def project(tokens: Array, change: Array) -> Array:
+            centred, _ = self._moments(tokens)
+            length = jnp.sum(centred**2, axis=-1, keepdims=True)
+            radial = jnp.sum(change * centred, axis=-1, keepdims=True) / jnp.where(length > 0, length, 1)
+            return (change - jnp.mean(change, axis=-1, keepdims=True) - radial * centred).astype(change.dtype)
+
+        return jax.tree.map(project, x, v)
+
+    def rescale(self, x: PyTree, like: PyTree) -> PyTree:
+        """The state with the g of `x`, apart from ε, and the mean and spread of `like`."""
+
+        def match(tokens: Array, others: Array) -> Array:
+            (centred, spread), (_, wanted) = self._moments(tokens), self._moments(others)
+            return (centred * (wanted / spread) + jnp.mean(others, axis=-1, keepdims=True)).astype(tokens.dtype)
+
+        return jax.tree.map(match, x, like)
+
     def _moments(self, tokens: Float[Array, "... D"]) -> tuple[Float[Array, "... D"], Float[Array, "... 1"]]:
         if np.ndim(tokens) == 0 or np.shape(self.delta) not in ((), np.shape(tokens)[-1:]):
             raise ValueError(
@@ -118,6 +138,20 @@ class Layered:
 
     def lagrangian(self, x: PyTree) -> PyTree:
         return [part.lagrangian(layer) for part, layer in self._pairs(x)]
+
+    def tangent(self, x: PyTree, v: PyTree) -> PyTree:
+        """`v` without the directions that a layer norm ignores at `x`."""
+        return self._where_normalised(LayerNorm.tangent, x, v, otherwise=v)
+
+    def rescale(self, x: PyTree, like: PyTree) -> PyTree:
+        """`x`, with the tokens under a layer norm at the mean and spread of those of `like`."""
+        return self._where_normalised(LayerNorm.rescale, x, like, otherwise=x)
+
+    def _where_normalised(self, method: Callable[..., PyTree], *states: PyTree, otherwise: PyTree) -> PyTree:
+        layers = zip(self.parts, *map(self._structure.flatten_up_to, (otherwise, *states)), strict=True)
+        return self._structure.unflatten(
+            [method(part, *given) if isinstance(part, LayerNorm) else kept for part, kept, *given in layers]
+        )
 
     def _pairs(self, x: PyTree) -> list[tuple[Any, PyTree]]:
         try:

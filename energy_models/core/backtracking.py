@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from energy_models.core.activations import widen
 from energy_models.core.compilation import as_argument
@@ -27,6 +27,7 @@ class _Search(NamedTuple):
     searching: Bool[Array, "*groups"]
     from_top: Bool[Array, "*groups"]
     missed_fall: Float[Array, "*groups"]
+    trials: Int[Array, "*groups"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,13 +62,19 @@ class Backtracking:
         return jnp.full(problem.examples.shape, self.initial, problem.dtype)
 
     def step(self, problem: Problem, point: Point, carry: Array, t: Array, key: PRNGKeyArray | None) -> Step:
-        top = jnp.minimum(self.max_step, 1.0 if problem.decay else jnp.inf).astype(problem.dtype)
+        top = largest_step(problem, self.max_step)
         usable = problem.examples.finite(point.gradient)
         search = _search(problem, *jax.lax.stop_gradient((point, jnp.minimum(carry, top), top, usable)))
         stalled = ~usable | (search.missed_fall > _STALL_MARGIN * problem.rounding * point.magnitude)
         status = jnp.where(search.found, Status.STEP_LIMIT, jnp.where(stalled, Status.STALLED, Status.CONVERGED))
         size, status, energy = keep((jnp.where(search.found, search.size, 0), status, search.energy))
-        return Step(problem.move(point, size), size, jnp.where(size > 0, _GROWTH * size, top), status, energy)
+        following = jnp.where(size > 0, _GROWTH * size, top)
+        return Step(problem.move(point, size), size, following, status, energy, search.trials)
+
+
+def largest_step(problem: Problem, max_step: Float[ArrayLike, ""]) -> Float[Array, ""]:
+    """With `decay`, a step of 1 already sets x to its input."""
+    return jnp.minimum(max_step, 1.0 if problem.decay else jnp.inf).astype(problem.dtype)
 
 
 def _search(problem: Problem, point: Point, first: Array, top: Array, usable: Array) -> _Search:
@@ -99,9 +106,11 @@ def _search(problem: Problem, point: Point, first: Array, top: Array, usable: Ar
             searching=~found & (restart | ~exhausted),
             from_top=search.from_top | restart,
             missed_fall=jnp.fmax(search.missed_fall, jnp.where(finite, depth, 0)),
+            trials=search.trials + 1,
         )
         return jax.tree.map(lambda new, old: jnp.where(search.searching, new, old), tried, search)
 
     nothing = jnp.zeros_like(point.energy)
-    start = _Search(first, point.energy, nothing > 0, usable & jnp.isfinite(point.energy), first >= top, nothing)
+    searching = usable & jnp.isfinite(point.energy)
+    start = _Search(first, point.energy, nothing > 0, searching, first >= top, nothing, nothing.astype(jnp.int32))
     return jax.lax.while_loop(lambda search: jnp.any(search.searching), attempt, start)

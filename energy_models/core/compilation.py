@@ -58,6 +58,13 @@ def trace(fn: Callable[..., Result], *args: Any) -> tuple[Callable[..., Result],
     return replay, shapes
 
 
+def call_as_constant(fn: Callable[[], Result]) -> Result:
+    """`stop_gradient(fn())`, but stopped at what `fn` closes over, so that no derivative enters it at all."""
+    traced, shapes = jax.make_jaxpr(lambda: fn(), return_shape=True)()
+    flat = jax.core.eval_jaxpr(traced.jaxpr, jax.lax.stop_gradient(traced.consts))
+    return jax.tree.unflatten(jax.tree.structure(shapes), flat)
+
+
 def trace_sums(fn: Callable[[Any], Result], example: Any) -> Callable[[Any], tuple[Result, list[Any]]]:
     """Like `trace`, but the replay also gives the numbers whose final sums and differences make the result."""
     traced, shapes = jax.make_jaxpr(lambda x: fn(x), return_shape=True)(example)

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from energy_models.core.compilation import as_argument, call_compiled
+from energy_models.core.compilation import as_argument, call_as_constant, call_compiled
+from energy_models.core.equilibrium import require_rest, with_implicit_gradient
 from energy_models.core.groups import Groups
 from energy_models.core.loop import Loop
+from energy_models.core.optimisers import Optimiser, OptimiserRule
 from energy_models.core.problem import Energy, Problem
 from energy_models.core.recording import Record
 from energy_models.core.result import Descent
@@ -22,7 +24,7 @@ def descend(
     x0: PyTree,
     *,
     steps: int,
-    step: Float[ArrayLike, ""] | StepRule = 0.1,
+    step: Float[ArrayLike, ""] | StepRule | Optimiser = 0.1,
     args: tuple[Any, ...] = (),
     activation: PyTree = None,
     decay: bool = False,
@@ -33,6 +35,7 @@ def descend(
     record: Record | None = None,
     edit: Callable[[PyTree, Int[Array, ""]], PyTree] | None = None,
     recompute: bool = True,
+    implicit: bool = False,
 ) -> Descent:
     """Lower an energy of g = activation(x), starting from `x0`:
 
@@ -45,7 +48,7 @@ def descend(
         energy: Called as `energy(g, *args)`. Returns a scalar, or a dict of named scalars to sum.
         x0: The first state: any pytree of floating-point arrays.
         steps: The number of steps, or the most to take if the descent can stop.
-        step: A step size, or a `StepRule` such as `Backtracking`.
+        step: A step size, a `StepRule` such as `Backtracking`, or an optax optimiser.
         args: Further arguments of the energy. A closure works as well.
         activation: A `LayerNorm`, a `Lagrangian`, or a pytree prefix of the state that holds one
             for each part. None is the identity.
@@ -59,6 +62,9 @@ def descend(
         edit: After step t = 1, 2, ..., replace x by `edit(x, t)`. Such a run takes all its
             steps, and is not promised to descend.
         recompute: In the backward pass, recompute each step rather than store its insides.
+        implicit: Differentiate the condition for rest, not the steps, at a cost that does not grow with
+            them. It needs `tol`. An example whose status is not `CONVERGED` raises `NotConverged`, or
+            under `jit` or `vmap` gets a gradient of NaN. Under a layer norm only g is at rest, not x.
 
     Returns:
         A `Descent`: the last state, the energy curves, and why it ended.
@@ -72,14 +78,19 @@ def descend(
     require_count("steps", steps)
     if tol is not None:
         require_positive_number("tol", tol, or_zero=True)
+    if implicit and (tol is None or edit is not None):
+        raise ValueError("implicit=True differentiates a state at rest, so it needs tol and cannot take edit")
     x0, rule = as_state(x0), _as_rule(step)
     args, tol = tuple(map(as_argument, args)), as_argument(tol)
 
     def run() -> Descent:
         problem = Problem(energy, x0, args=args, activation=activation, decay=decay, clamp=clamp, groups=groups)
-        return Loop(problem, rule, int(steps), tol, key, record, edit, recompute).run(x0)
+        loop = Loop(problem, rule, int(steps), tol, key, record, edit, recompute)
+        if not implicit:
+            return loop.run(x0)
+        return with_implicit_gradient(problem, x0, call_as_constant(lambda: loop.run(x0)), tol)
 
-    return call_compiled(run)
+    return require_rest(call_compiled(run)) if implicit else call_compiled(run)
 
 
 def as_state(x0: PyTree) -> PyTree:
@@ -102,9 +113,11 @@ def as_state(x0: PyTree) -> PyTree:
 def _as_rule(step: Any) -> StepRule:
     if isinstance(step, StepRule) and not isinstance(step, type):
         return step
+    if isinstance(step, Optimiser) and not isinstance(step, type):
+        return OptimiserRule(step)
     if not is_numeric(step):
         raise TypeError(
-            "step must be a number, or a step rule with init, step and promises_descent, "
+            "step must be a number, an optax optimiser, or a step rule with init, step and promises_descent, "
             f"such as em.Backtracking(1.0), got {step!r}"
         )
     require_positive_number("step", step, or_zero=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from energy_models.core.compilation import trace
 from energy_models.core.problem import Point, Problem, require_like
@@ -14,6 +14,7 @@ from energy_models.core.recomputing import recomputed
 from energy_models.core.recording import Record, start_records, update_records
 from energy_models.core.result import Descent, Status
 from energy_models.core.rules import StepRule
+from energy_models.core.skipping import if_any
 
 _RUNNING = int(Status.STEP_LIMIT)  # what an example reports if nothing stops it
 
@@ -25,6 +26,8 @@ class _Progress(NamedTuple):
     steps_taken: Int[Array, "*groups"]
     accepted_energy: Float[Array, "*groups"]
     """The energy at x as the rule measured it, or NaN."""
+    point: Point | None
+    """The whole evaluation of x, under a rule that looks ahead."""
 
 
 class _Reading(NamedTuple):
@@ -53,7 +56,8 @@ class Loop:
         shape = self.problem.examples.shape
         zero = jnp.zeros(shape, jnp.int32)
         unmeasured = jnp.full(shape, jnp.nan, self.problem.dtype)
-        start = _Progress(x0, self.rule.init(self.problem, x0), zero + _RUNNING, zero, unmeasured)
+        ahead = self.problem.at(x0) if getattr(self.rule, "looks_ahead", False) and self.edit is None else None
+        start = _Progress(x0, self.rule.init(self.problem, x0), zero + _RUNNING, zero, unmeasured, ahead)
         times = jnp.arange(self.steps)
         advance = self._stepper(start, jax.ShapeDtypeStruct((), times.dtype))
 
@@ -62,8 +66,8 @@ class Loop:
             return (progress, update_records(self.record, carried[1], progress.x, t + 1)), outputs
 
         first = (start, start_records(self.record, x0, self.steps))
-        (end, records), (readings, sizes) = jax.lax.scan(body, first, times)
-        return self._summarise(x0, end, readings, sizes, records)
+        (end, records), (readings, sizes, evaluations) = jax.lax.scan(body, first, times)
+        return self._summarise(x0, end, readings, sizes, evaluations, records)
 
     def _stepper(self, start: _Progress, time: jax.ShapeDtypeStruct) -> Callable[[_Progress, Array], Any]:
         traced_once, (_, outputs, stops) = trace(self._advance, start, time)
@@ -72,12 +76,11 @@ class Loop:
             if stops is None:
                 return traced_once(progress, t)[:2]
             idle = (progress, jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outputs))
-            wanted = _any_in_batch(jnp.any(progress.status == _RUNNING))
-            return jax.lax.cond(wanted, lambda: traced_once(progress, t)[:2], lambda: idle)
+            return if_any(progress.status == _RUNNING, lambda: traced_once(progress, t)[:2], idle)
 
         return recomputed(advance) if self.recompute else advance
 
-    def _advance(self, progress: _Progress, t: Array) -> tuple[_Progress, tuple[_Reading, Array], Array | None]:
+    def _advance(self, progress: _Progress, t: Array) -> tuple[_Progress, tuple[_Reading, Array, Array], Array | None]:
         """One step, its entries for the curves, and which examples moved (None if all always do)."""
         problem, examples = self.problem, self.problem.examples
         point = self._evaluate(progress, gradient=True)
@@ -106,10 +109,18 @@ class Loop:
             status, moved = progress.status, jnp.ones_like(moved)
             require_like("edit", x, point.x)
         x = jax.tree.map(lambda new, old: new.astype(old.dtype), x, point.x)
-        after = _Progress(x, step.carry, status, progress.steps_taken + moved, accepted)
-        return after, (_Reading(point.energy, point.terms, point.magnitude), size), moved if stops else None
+        ahead = None if progress.point is None or step.point is None else problem.choose(moved, step.point, point)
+        after = _Progress(x, step.carry, status, progress.steps_taken + moved, accepted, ahead)
+        evaluations = jnp.where(progress.status == _RUNNING, step.evaluations + (ahead is None), 0).astype(jnp.int32)
+        return (
+            after,
+            (_Reading(point.energy, point.terms, point.magnitude), size, evaluations),
+            moved if stops else None,
+        )
 
     def _evaluate(self, progress: _Progress, *, gradient: bool) -> Point:
+        if progress.point is not None:
+            return progress.point
         point = self.problem.at(progress.x, gradient=gradient)
         # The value that the rule accepted, with the derivative of this evaluation.
         accepted = progress.accepted_energy + (point.energy - jax.lax.stop_gradient(point.energy))
@@ -124,7 +135,9 @@ class Loop:
         )
         return jnp.where(status == _RUNNING, verdict, status).astype(status.dtype)
 
-    def _summarise(self, x0: PyTree, end: _Progress, readings: _Reading, sizes: Array, records: PyTree) -> Descent:
+    def _summarise(
+        self, x0: PyTree, end: _Progress, readings: _Reading, sizes: Array, evaluations: Array, records: PyTree
+    ) -> Descent:
         last = self._evaluate(end, gradient=self.tol is not None)
         before_stop = jnp.arange(self.steps + 1) < end.steps_taken[..., None]
 
@@ -141,20 +154,10 @@ class Loop:
             energy=energy,
             terms=terms,
             step_sizes=jnp.moveaxis(sizes, 0, -1),
+            evaluations=jnp.moveaxis(evaluations, 0, -1),
             steps_taken=end.steps_taken,
             status=status.astype(jnp.int32),
             resolution=self.problem.rounding * jnp.maximum(magnitude[..., :-1], magnitude[..., 1:]),
             promised=self.problem.provably_descends(x0) & self.rule.promises_descent & (self.edit is None),
             records=records,
         )
-
-
-@jax.custom_batching.custom_vmap
-def _any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """`flag`, but under `vmap` one answer for the whole batch: a batched `cond` runs both branches."""
-    return flag
-
-
-@_any_in_batch.def_vmap
-def _(size: int, batched: list[bool], flags: Bool[Array, " batch"]) -> tuple[Bool[Array, ""], bool]:
-    return _any_in_batch(jnp.any(flags)), False

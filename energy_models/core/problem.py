@@ -99,6 +99,13 @@ class Problem:
         """`new`, with the clamped entries of `old`."""
         return new if self.clamp is None else jax.tree.map(jnp.where, self.clamp, old, new)
 
+    def choose(self, chosen: Bool[Array, "*groups"], new: Point, old: Point) -> Point:
+        """The point `new` for the chosen examples, and `old` for the rest."""
+        x, g, gradient = self.examples.select(chosen, (new.x, new.g, new.gradient), (old.x, old.g, old.gradient))
+        numbers = ((point.energy, point.terms, point.magnitude) for point in (new, old))
+        energy, terms, magnitude = jax.tree.map(lambda a, b: jnp.where(chosen, a, b), *numbers)
+        return Point(x, g, energy, terms, gradient, magnitude)
+
     def residual(self, point: Point) -> Float[Array, "*groups"]:
         """How far a point is from rest: the number that `tol` bounds."""
         if self.decay:  # a saturated unit's g rests while its x still moves

@@ -15,7 +15,8 @@ class Status(enum.IntEnum):
     CONVERGED = 1
     """It met `tol`, or the step rule found that rounding hides any further fall."""
     STALLED = 2
-    """The gradient promised a fall that no step delivered: it is wrong or NaN, or the state is at a kink."""
+    """The gradient promised a fall that no step delivered: it is wrong or NaN, or the state is at a kink.
+    With `implicit`, also a search that rounding stopped short of `tol`."""
     NON_FINITE = 3
     """The energy or the state became NaN or infinite."""
 
@@ -34,6 +35,7 @@ class Descent:
         energy: The total energy at x0 and after each step.
         terms: The same for each named term. A scalar energy is the one term "energy".
         step_sizes: The size of each step; 0 after a stop.
+        evaluations: How often each step evaluated the energy, with or without its gradient; 0 after a stop.
         steps_taken: The number of steps before the stop.
         status: A `Status`.
         resolution: For each step, the rise that rounding alone could show; see `check_monotone`.
@@ -48,6 +50,7 @@ class Descent:
     energy: Float[Array, "*batch steps+1"]
     terms: dict[str, Float[Array, "*batch steps+1"]]
     step_sizes: Float[Array, "*batch steps"]
+    evaluations: Int[Array, "*batch steps"]
     steps_taken: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
     resolution: Float[Array, "*batch steps"]

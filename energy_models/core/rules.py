@@ -22,6 +22,10 @@ class Step(NamedTuple):
     energy: Float[Array, "*groups"] | None = None
     """The energy at `x`, if the rule has evaluated it. The curve then shows the very number that
     the rule accepted, where a second evaluation could round differently."""
+    evaluations: Int[ArrayLike, "*groups"] = 0
+    """How often the rule itself evaluated the energy."""
+    point: Point | None = None
+    """`problem.at(x)`, from a rule whose attribute `looks_ahead` is true. The loop then evaluates nothing."""
 
 
 @runtime_checkable

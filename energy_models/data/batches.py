@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from jaxtyping import Int
 from energy_models.data.source import Subset, take
 
 Augmentation = Callable[[Any, np.random.Generator], Any]
+Packer = Callable[[Sequence[Sequence[Any]], int], Any]
 Item = TypeVar("Item")
 
 
@@ -27,16 +28,22 @@ class ShuffledBatches:
 
     def read(self, step: int, rows: Int[np.ndarray, " local"]) -> Any:
         """Some rows of batch number `step`. Only their examples are read."""
-        places = step * self.batch_size + rows
-        epochs, offsets = np.divmod(places, len(self.source))
-        indices = np.concatenate([self._order(epoch)[offsets[epochs == epoch]] for epoch in np.unique(epochs)])
         if self.augment is None:
-            return take(self.source, indices)
-        examples = [
-            self.augment(self.source[index], np.random.default_rng((*self.seed, 1, place)))
-            for index, place in zip(indices.tolist(), places.tolist(), strict=True)
-        ]
-        return take(examples, np.arange(len(examples)))
+            return take(self.source, self._indices(step * self.batch_size + rows))
+        return take(self.examples(step, rows), np.arange(len(rows)))
+
+    def examples(self, step: int, rows: Int[np.ndarray, " local"]) -> list[Any]:
+        """The same rows as a list, for examples that cannot be stacked."""
+        places = step * self.batch_size + rows
+        examples = [self.source[index] for index in self._indices(places).tolist()]
+        if self.augment is None:
+            return examples
+        generators = (np.random.default_rng((*self.seed, 1, place)) for place in places.tolist())
+        return list(map(self.augment, examples, generators))
+
+    def _indices(self, places: Int[np.ndarray, " local"]) -> Int[np.ndarray, " local"]:
+        epochs, offsets = np.divmod(places, len(self.source))
+        return np.concatenate([self._order(epoch)[offsets[epochs == epoch]] for epoch in np.unique(epochs)])
 
     def _shuffle(self, epoch: int) -> Int[np.ndarray, " examples"]:
         return np.random.default_rng((*self.seed, 0, epoch)).permutation(len(self.source))

@@ -10,6 +10,7 @@ from energy_models.data import cifar, decoding, folders, idx, limits, matlab, np
 from energy_models.data.archives import open_archive
 from energy_models.data.bags import open_bags
 from energy_models.data.blobs import Blob, decompressed, is_remote, open_blob
+from energy_models.data.characters import open_text
 from energy_models.data.files import Files, Folder
 from energy_models.data.graphs import layouts
 from energy_models.data.graphs.datasets import Request
@@ -36,6 +37,10 @@ class _HoldsGraphs(InputError):
     def __init__(self, name: str, layout: layouts.Layout) -> None:
         super().__init__(layout.refusal(name, "images"))
         self.layout = layout
+
+
+class _UnknownFile(InputError):
+    """A file is in no binary format that is known, and is no table."""
 
 
 def open_images(
@@ -84,6 +89,11 @@ def open_any(source: str | os.PathLike[str]) -> Dataset:
         layout = error.layout
     except _HoldsBags:
         layout = None
+    except _UnknownFile as error:
+        try:
+            return open_text(source)
+        except InputError:
+            raise error from None
     return layout.read(Request()) if layout else open_bags(source)
 
 
@@ -116,7 +126,7 @@ def _open_file(blob: Blob, size: Size | None, channels: int | None) -> Dataset:
         raise _HoldsBags(f"{blob.name}: is {what}, not images. Bags are for open_bags and the tasks on bags.")
     if decoding.has_image_signature(head):
         raise InputError(f"{blob.name}: is one picture. Give the folder that holds the pictures.")
-    raise InputError(f"{blob.name}: is damaged, or is not {KNOWN_KINDS}.")
+    raise _UnknownFile(f"{blob.name}: is damaged, or is not {KNOWN_KINDS}.")
 
 
 def _open_files(files: Files, size: Size | None, channels: int | None) -> Dataset:

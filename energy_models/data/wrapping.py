@@ -7,6 +7,8 @@ import numpy as np
 from jaxtyping import Int
 
 from energy_models.data.digests import SAMPLED_FILES, Digest, spread
+from energy_models.data.graphs.datasets import graphs_dataset, network_dataset
+from energy_models.data.graphs.structures import Graphs, Network
 from energy_models.data.source import Dataset, take
 from energy_models.errors import InputError
 
@@ -40,6 +42,10 @@ def as_dataset(data: Any) -> Dataset:
     """
     if isinstance(data, Dataset):
         return data
+    if isinstance(data, Graphs):
+        return graphs_dataset(data, tuple(map(str, range(data.labels.max() + 1))))
+    if isinstance(data, Network):
+        return network_dataset(data, ("normal", "anomaly"))
     by_split = data if isinstance(data, Mapping) and _SPLITS & data.keys() else {"train": data}
     if "train" not in by_split or by_split.keys() - _SPLITS:
         raise InputError(f"splits must be 'train' and, if any, 'validation' and 'test', got {list(by_split)}")

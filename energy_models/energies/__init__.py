@@ -1,16 +1,19 @@
 """Energies: pure functions of one example, whose `jax.grad` is the update."""
 
-from energy_models.energies._attention import attention
+from energy_models.energies._attention import attention, context_attention
 from energy_models.energies._binary import classical_hopfield, dense_hopfield
+from energy_models.energies._graph import graph_attention
 from energy_models.energies._memory import dense_memory, logsumexp_memory, overlap_memory
 from energy_models.energies._modern import epanechnikov, modern_hopfield
 
 __all__ = [
     "attention",
     "classical_hopfield",
+    "context_attention",
     "dense_hopfield",
     "dense_memory",
     "epanechnikov",
+    "graph_attention",
     "logsumexp_memory",
     "modern_hopfield",
     "overlap_memory",

@@ -4,16 +4,19 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Real
 
-from energy_models.core.activations import widen
-from energy_models.core.validation import require_boolean, require_choice, require_positive, require_shape
-from energy_models.energies._inputs import as_tokens
+from energy_models.core.validation import require_boolean, require_choice, require_shape
+from energy_models.energies._inputs import as_betas, as_tokens
 from energy_models.kernels.attention import Visibility, logsumexp_by_head, logsumexp_by_query
-from energy_models.kernels.shared import contract
+from energy_models.kernels.shared import contract, project, rotate
 
 _QUERY_BLOCK = 256
 _LONGEST_DENSE = 512
+
+Per = Literal["token", "head", "head_token"] | None
+_SUMMED_AXES = {None: None, "token": 0, "head": 1, "head_token": ()}
+PER = tuple(_SUMMED_AXES)
 
 
 def attention(
@@ -26,13 +29,16 @@ def attention(
     valid: Bool[ArrayLike, " N"] | None = None,
     self_attention: bool = True,
     keys: Float[ArrayLike, "N D"] | None = None,
-    per: Literal["token", "head"] | None = None,
+    positions: Real[ArrayLike, " N"] | None = None,
+    bias: Float[ArrayLike, "H N N"] | None = None,
+    per: Per = None,
     implementation: Literal["auto", "reference", "dense", "blockwise"] = "auto",
 ) -> Float[Array, "..."]:
     """E = −Σ_h (1/β_h) Σ_n log Σ_m exp(β_h q_hn · k_hm), with q_hn = g_n wq[h] and k_hm = g_m wk[h].
 
     m runs over the keys that query n sees. A query that sees none adds 0. The gradient reaches a
-    token both as a query and as a key, so a triangular mask does not make a descent causal.
+    token both as a query and as a key, so a triangular mask does not make a descent causal:
+    `context_attention` does.
 
     Args:
         g: Tokens, (N, D).
@@ -44,23 +50,22 @@ def attention(
         self_attention: Whether a token sees itself.
         keys: Tokens to take the keys from instead, (N, D). The gradient in `g` then has only the
             queries' term, which is ordinary attention.
-        per: Return the energy of each "token" as a query, (N,), or of each "head", (H,).
+        positions: (N,); turns queries and keys by their positions, so that a score sees their distance.
+        bias: (H, N, N); added to β q·k. With it the plain formula is used, whatever `implementation` is.
+        per: Return the energy of each "token" as a query, (N,), of each "head", (H,), or of each
+            "head_token", (H, N).
         implementation: "reference" is the plain formula. "dense" finds value and gradient in one
             pass, and "blockwise" does so without an N×N array. "auto" is blockwise above 512 tokens.
 
     Returns:
         A scalar unless `per` is given, in float32 or wider.
     """
-    require_choice("per", per, (None, "token", "head"))
+    require_choice("per", per, PER)
     require_choice("implementation", implementation, ("auto", "reference", "dense", "blockwise"))
     g, valid = as_tokens(g, valid)
     tokens, dim = g.shape
     heads, _, width = require_shape("wq", wq, "H D Y", D=dim)
     require_shape("wk", wk, "H D Y", H=heads, D=dim, Y=width)
-    require_positive("beta", beta)
-    beta = jnp.asarray(beta)
-    if beta.shape not in ((), (heads,)):
-        raise ValueError(f"beta must be one number or have shape (H={heads},), got {beta.shape}")
     if mask is not None:
         mask = require_boolean("mask", mask)
         require_shape("mask", mask, "N N", N=tokens)
@@ -68,33 +73,80 @@ def attention(
 
     wq, wk = jnp.asarray(wq), jnp.asarray(wk)
     if keys is None:
-        q, k = jnp.split(_project(g, jnp.concatenate([wq, wk])), 2)
+        q, k = jnp.split(project(g, jnp.concatenate([wq, wk])), 2)
     else:
         require_shape("keys", keys, "N D", N=tokens, D=dim)
-        q, k = _project(g, wq), _project(as_tokens(keys, valid)[0], wk)
-    beta = jnp.broadcast_to(beta, heads).astype(widen(k).dtype)
+        q, k = project(g, wq), project(as_tokens(keys, valid)[0], wk)
+    if positions is not None:
+        require_shape("positions", positions, "N", N=tokens)
+        q, k = rotate(q, positions), rotate(k, positions)
+    beta = as_betas(beta, heads, k)
     q = (beta[:, None, None] * q).astype(k.dtype)
 
     long = implementation == "blockwise" or (implementation == "auto" and tokens > _LONGEST_DENSE)
     block = _QUERY_BLOCK if long else None
-    if implementation == "reference":
-        rows = _plain_logsumexp(q, k, seen.dense(tokens))
-    elif per == "token":
+    if implementation == "reference" or bias is not None:
+        rows = _plain_logsumexp(q, k, seen.dense(tokens), bias)
+    elif per in ("token", "head_token"):
         rows = logsumexp_by_query(q, k, seen, block)
     else:
         rows = logsumexp_by_head(q, k, seen, block)[:, None]
-    return jnp.sum(-rows / beta[:, None], axis={None: None, "token": 0, "head": 1}[per])
+    return sum_heads(rows, beta, per)
 
 
-def _project(g: Float[Array, "N D"], weights: Float[Array, "H D Y"]) -> Float[Array, "H N Y"]:
-    heads, dim, width = weights.shape
-    return (g @ weights.transpose(1, 0, 2).reshape(dim, -1)).reshape(len(g), heads, width).transpose(1, 0, 2)
+def context_attention(
+    g: Float[ArrayLike, "N D"],
+    wq: Float[ArrayLike, "H D Y"],
+    keys: Float[ArrayLike, "H M Y"],
+    beta: Float[ArrayLike, "*H"],
+    *,
+    mask: Bool[ArrayLike, "N M"] | None = None,
+    positions: Real[ArrayLike, " N"] | None = None,
+    bias: Float[ArrayLike, "H N M"] | None = None,
+    per: Per = None,
+) -> Float[Array, "..."]:
+    """E = −Σ_h (1/β_h) Σ_n log Σ_m exp(β_h (g_n wq[h]) · keys[h, m]), against keys that do not move.
+
+    Each token has an energy of its own, and no token pushes another, so a triangular mask makes a
+    descent causal. The energy is concave in g: under a convex Lagrangian a step of any size lowers it.
+    Training differentiates through `keys` as through any other argument.
+
+    Args:
+        g: Tokens, (N, D).
+        wq: Query weights, (H, D, Y).
+        keys: The context's keys, already projected, (H, M, Y).
+        beta: A positive number, or one for each head, (H,).
+        mask: (N, M); `mask[i, j]` is true if query i sees key j. A query that sees none adds 0.
+        positions: (N,); turns queries by these positions, and key m by m, as in `attention`.
+        bias: (H, N, M); added to β q·k.
+        per: As in `attention`.
+    """
+    require_choice("per", per, PER)
+    g, keys = as_tokens(g, None)[0], jnp.asarray(keys)
+    heads, _, width = require_shape("wq", wq, "H D Y", D=g.shape[1])
+    _, count, _ = require_shape("keys", keys, "H M Y", H=heads, Y=width)
+    if mask is not None:
+        mask = require_boolean("mask", mask)
+        require_shape("mask", mask, "N M", N=len(g), M=count)
+    q, beta = project(g, jnp.asarray(wq)), as_betas(beta, heads, keys)
+    if positions is not None:
+        require_shape("positions", positions, "N", N=len(g))
+        q, keys = rotate(q, positions), rotate(keys, jnp.arange(count))
+    return sum_heads(_plain_logsumexp((beta[:, None, None] * q).astype(keys.dtype), keys, mask, bias), beta, per)
+
+
+def sum_heads(rows: Float[Array, "H #N"], beta: Float[Array, " H"], per: Per) -> Float[Array, "..."]:
+    """The energies −rows / β, summed over all that `per` does not name."""
+    return jnp.sum(-rows / beta[:, None], axis=_SUMMED_AXES[per])
 
 
 def _plain_logsumexp(
-    q: Float[Array, "H N Y"], k: Float[Array, "H N Y"], mask: Bool[Array, "#N #N"] | None
+    q: Float[Array, "H N Y"], k: Float[Array, "H M Y"], mask: Bool[Array, "#N #M"] | None, bias: ArrayLike | None
 ) -> Float[Array, "H N"]:
     scores = contract("hny,hmy->hnm", q, k)
+    if bias is not None:
+        require_shape("bias", bias, "H N M", H=len(q), N=q.shape[1], M=k.shape[1])
+        scores += jnp.asarray(bias, scores.dtype)
     if mask is None:
         return jax.nn.logsumexp(scores, axis=-1)
     sees_any = mask.any(-1, keepdims=True)

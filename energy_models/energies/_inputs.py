@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from energy_models.core.validation import require_boolean, require_shape
+from energy_models.core.validation import require_boolean, require_positive, require_shape
 
 
 def as_tokens(
@@ -17,6 +17,15 @@ def as_tokens(
     valid = require_boolean("valid", valid)
     require_shape("valid", valid, "N", N=tokens)
     return jnp.where(valid[:, None], g, 0), valid
+
+
+def as_betas(beta: Float[ArrayLike, "*H"], heads: int, like: Array) -> Float[Array, " H"]:
+    """One inverse temperature for each head, in the type of `like` or float32 if that is wider."""
+    require_positive("beta", beta)
+    beta = jnp.asarray(beta)
+    if beta.shape not in ((), (heads,)):
+        raise ValueError(f"beta must be one number or have shape (H={heads},), got {beta.shape}")
+    return jnp.broadcast_to(beta, heads).astype(jnp.result_type(like, jnp.float32))
 
 
 def as_store(

@@ -5,12 +5,36 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Float, Real
+
+_SLOWEST_TURN = 1000.0
 
 
 def contract(subscripts: str, a: Array, b: Array) -> Array:
     """An einsum that accumulates in float32 or wider, whatever its operands are."""
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.result_type(a, b, jnp.float32))
+
+
+def rotate(heads: Float[Array, "H N Y"], positions: Real[ArrayLike, " N"]) -> Float[Array, "H N Y"]:
+    """Rotary positions: turn the pair (i, i + Y/2) by position · 1000^(−2i/Y), so that q·k sees only distances."""
+    half = heads.shape[-1] // 2
+    exponents = jnp.arange(half, dtype=jnp.result_type(heads, jnp.float32)) / max(half, 1)
+    angles = jnp.asarray(positions, exponents.dtype)[:, None] * _SLOWEST_TURN**-exponents
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second, odd = jnp.split(heads, (half, 2 * half), axis=-1)
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos, odd], -1).astype(heads.dtype)
+
+
+def nearness(heads: int, positions: Real[Array, " N"], keys: int) -> Float[Array, "H N M"]:
+    """A bias −s_h |position_n − m| on the scores, with slopes s_h from 2 down towards 1/32 (as in ALiBi)."""
+    slopes = 2.0 ** (1 - 6 * jnp.arange(heads) / heads)
+    return -slopes[:, None, None] * jnp.abs(positions[:, None] - jnp.arange(keys))
+
+
+def project(g: Float[Array, "N D"], weights: Float[Array, "H D Y"]) -> Float[Array, "H N Y"]:
+    """Every head's projection of the tokens, as one matrix product."""
+    heads, dim, width = weights.shape
+    return (g @ weights.transpose(1, 0, 2).reshape(dim, -1)).reshape(len(g), heads, width).transpose(1, 0, 2)
 
 
 def keep_whole(fn: Callable[..., Any]) -> Callable[..., Any]:

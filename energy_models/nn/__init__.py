@@ -2,18 +2,24 @@
 
 from energy_models.nn.et_block import ETBlock
 from energy_models.nn.et_checkpoint import load_et_checkpoint
+from energy_models.nn.graphs import GraphBlock, GraphET
 from energy_models.nn.hopfield import HopfieldAssociation, HopfieldLookup, HopfieldPooling
 from energy_models.nn.images import ImageCompleter, ImageET
+from energy_models.nn.language import CausalET, LanguageModel
 from energy_models.nn.patches import patchify, random_patch_mask, unpatchify
 from energy_models.nn.transformer import Transformer
 
 __all__ = [
+    "CausalET",
     "ETBlock",
+    "GraphBlock",
+    "GraphET",
     "HopfieldAssociation",
     "HopfieldLookup",
     "HopfieldPooling",
     "ImageCompleter",
     "ImageET",
+    "LanguageModel",
     "Transformer",
     "load_et_checkpoint",
     "patchify",

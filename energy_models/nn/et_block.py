@@ -17,6 +17,8 @@ from energy_models.core.problem import Point, Problem
 from energy_models.core.result import Descent
 from energy_models.core.rules import Step, StepRule
 from energy_models.core.validation import require_choice, require_count, require_positive_number, require_shape
+from energy_models.energies._attention import Per
+from energy_models.kernels.shared import nearness
 
 MemoryKind = Literal["relu", "logsumexp", "gelu"]
 
@@ -39,12 +41,14 @@ class ETBlock(nnx.Module):
         beta: Attention's inverse temperature. The default is 1/√Y.
         learn_beta: Train one β for each head, starting from `beta`.
         self_attention: Whether a token sees itself.
+        relative: Let attention see how far apart tokens are in a sequence, by rotary positions and a
+            bias towards near tokens.
         key_term: False drops the push that a token gets as a key, which leaves ordinary attention.
             That update is not the energy's gradient, so descent is not promised. It needs a fixed step.
         memory: The function of the overlaps u: −½ relu(u)², −½ gelu(u)², or −logsumexp(b u)/b with
             a learned b.
         terms: Further energies by name: modules, or functions, from g to a scalar. Each gets its
-            own curve. If the block is called with `valid`, they are too.
+            own curve. They get the keywords `valid` and `per="token"` when the block's own terms do.
         eps: The norm's ε.
         dtype: The type of the energies' matrix products, say bfloat16. Sums stay in float32.
         param_dtype: The type of the parameters.
@@ -64,6 +68,7 @@ class ETBlock(nnx.Module):
         beta: float | None = None,
         learn_beta: bool = False,
         self_attention: bool = True,
+        relative: bool = False,
         key_term: bool = True,
         memory: MemoryKind = "relu",
         terms: Mapping[str, Any] | None = None,
@@ -85,7 +90,7 @@ class ETBlock(nnx.Module):
         _require_terms(terms or {}, {"attention": heads, "memory": memories})
 
         self.dim, self.steps, self.step, self.eps = dim, steps, step, eps
-        self.key_term, self.param_dtype = key_term, param_dtype
+        self.relative, self.key_term, self.param_dtype = relative, key_term, param_dtype
         self.self_attention, self.memory, self.dtype, self.recompute = (self_attention, memory, dtype, recompute)
 
         def normal(scale: float, *shape: int) -> nnx.Param:
@@ -122,12 +127,10 @@ class ETBlock(nnx.Module):
         **options: Any,
     ) -> Descent:
         """The whole descent from `x`. `options` go to `em.descend`, and override the block's own."""
-        require_shape("x", x, "N D", D=self.dim)
-        options = {"steps": self.steps, "step": self.step, "recompute": self.recompute, **options}
         energy = functools.partial(self.energy, mask=mask, valid=valid)
         if not self.key_term:
-            options["step"] = _QueriesOnly(energy, options["step"])
-        return descend(energy, x, activation=self.norm, **options)
+            options["step"] = _QueriesOnly(energy, options.get("step", self.step))
+        return self._descend(energy, x, **options)
 
     def energy(
         self,
@@ -136,25 +139,25 @@ class ETBlock(nnx.Module):
         mask: Bool[Array, "N N"] | None = None,
         valid: Bool[Array, " N"] | None = None,
         keys: Float[Array, "N D"] | None = None,
-    ) -> dict[str, Float[Array, ""]]:
-        """The terms of the energy of normalised tokens. The keywords are those of `attention`."""
-        padding = {} if valid is None else {"valid": valid}
-        terms = {name: term(g, **padding) for name, term in self.terms.items()}
-        if self.wq is not None and self.wk is not None:
-            beta = self.beta if self.log_beta is None else jnp.exp(self.log_beta[...])
-            tokens, wq, wk = self._cast(g, self.wq[...], self.wk[...])
+        per: Per = None,
+    ) -> dict[str, Float[Array, "..."]]:
+        """The terms of the energy of normalised tokens. The keywords are those of `attention`.
+
+        Only attention has heads: the other terms are scalars for `per="head"`, and (N,) for "head_token".
+        """
+        terms = self._local_terms(g, valid, per_token=per in ("token", "head_token"))
+        if self.wq is not None:
+            (tokens,) = self._cast(g)
             terms["attention"] = energies.attention(
                 tokens,
-                wq,
-                wk,
-                beta,
+                *self._heads(),
                 mask=mask,
                 valid=valid,
                 self_attention=self.self_attention,
                 keys=None if keys is None else keys.astype(tokens.dtype),
+                per=per,
+                **self._distances(jnp.arange(len(g)), len(g)),
             )
-        if self.memories is not None:
-            terms["memory"] = self._memory_energy(*self._cast(g, self.memories[...]), valid=valid)
         return terms
 
     def flops(self, tokens: int) -> int:
@@ -167,12 +170,40 @@ class ETBlock(nnx.Module):
         attention = 8 * self.dim + 6 * tokens if self.key_term else 6 * self.dim + 4 * tokens
         return self.steps * tokens * (width * attention + 4 * self.dim * memories)
 
-    def _memory_energy(self, g: Array, memories: Array, *, valid: Array | None) -> Float[Array, ""]:
+    # The causal and the graph models put another attention energy together with the next four methods.
+
+    def _descend(self, energy: Callable[[Array], Any], x: Float[Array, "N D"], **options: Any) -> Descent:
+        require_shape("x", x, "N D", D=self.dim)
+        options = {"steps": self.steps, "step": self.step, "recompute": self.recompute, **options}
+        return descend(energy, x, activation=self.norm, **options)
+
+    def _heads(self) -> tuple[Array, Array, Any]:
+        """wq, wk and β."""
+        if self.wq is None or self.wk is None:
+            raise ValueError("this block has no attention heads")
+        wq, wk = self._cast(self.wq[...], self.wk[...])
+        return wq, wk, self.beta if self.log_beta is None else jnp.exp(self.log_beta[...])
+
+    def _distances(self, positions: Array, keys: int) -> dict[str, Any]:
+        """The keywords by which attention learns of the tokens' places."""
+        return (
+            {"positions": positions, "bias": nearness(len(self._heads()[0]), positions, keys)} if self.relative else {}
+        )
+
+    def _local_terms(self, g: Array, valid: Array | None, *, per_token: bool) -> dict[str, Array]:
+        """All the terms but attention."""
+        options: dict[str, Any] = ({} if valid is None else {"valid": valid}) | ({"per": "token"} if per_token else {})
+        terms = {name: term(g, **options) for name, term in self.terms.items()}
+        if self.memories is not None:
+            terms["memory"] = self._memory_energy(*self._cast(g, self.memories[...]), **options)
+        return terms
+
+    def _memory_energy(self, g: Array, memories: Array, **options: Any) -> Array:
         if self.log_memory_beta is not None:
-            return energies.logsumexp_memory(g, memories, jnp.exp(self.log_memory_beta[...]), valid=valid)
+            return energies.logsumexp_memory(g, memories, jnp.exp(self.log_memory_beta[...]), **options)
         if self.memory == "gelu":
-            return energies.overlap_memory(g, memories, lambda u: jax.nn.gelu(u) ** 2 / 2, valid=valid)
-        return energies.dense_memory(g, memories, valid=valid)
+            return energies.overlap_memory(g, memories, lambda u: jax.nn.gelu(u) ** 2 / 2, **options)
+        return energies.dense_memory(g, memories, **options)
 
     def _cast(self, *arrays: Array) -> tuple[Array, ...]:
         return arrays if self.dtype is None else tuple(array.astype(self.dtype) for array in arrays)

@@ -7,6 +7,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from energy_models.core.validation import require_count, require_shape
+from energy_models.nn.attention import Attention
+from energy_models.nn.window import Window
 
 
 class TransformerLayer(nnx.Module):
@@ -18,20 +20,21 @@ class TransformerLayer(nnx.Module):
         heads: int,
         head_dim: int,
         hidden: int,
+        relative: bool,
         dtype: DTypeLike | None,
         param_dtype: DTypeLike,
         rngs: nnx.Rngs,
     ) -> None:
         self.attention_norm = nnx.LayerNorm(dim, param_dtype=param_dtype, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(
-            heads, dim, heads * head_dim, decode=False, keep_rngs=False, dtype=dtype, param_dtype=param_dtype, rngs=rngs
+        self.attention = Attention(
+            dim, heads, head_dim, relative=relative, dtype=dtype, param_dtype=param_dtype, rngs=rngs
         )
         self.mlp_norm = nnx.LayerNorm(dim, param_dtype=param_dtype, rngs=rngs)
         self.expand = nnx.Linear(dim, hidden, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
         self.contract = nnx.Linear(hidden, dim, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
 
-    def __call__(self, x: Float[Array, "N D"]) -> Float[Array, "N D"]:
-        x = x + self.attention(self.attention_norm(x))
+    def __call__(self, x: Float[Array, "N D"], window: Window | None = None) -> Float[Array, "N D"]:
+        x = x + self.attention(self.attention_norm(x), window)
         return x + self.contract(jax.nn.gelu(self.expand(self.mlp_norm(x)), approximate=False))
 
 
@@ -46,6 +49,7 @@ class Transformer(nnx.Module):
         head_dim: Each head's width Y. The default is D // H.
         hidden: The MLP's width M. The default is 4 D.
         depth: The number of layers.
+        relative: Let attention see how far apart tokens are, as in `ETBlock`.
         dtype: The type of the matrix products.
         param_dtype: The type of the parameters.
         rngs: For the initial weights.
@@ -59,6 +63,7 @@ class Transformer(nnx.Module):
         hidden: int | None = None,
         *,
         depth: int = 12,
+        relative: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -70,14 +75,15 @@ class Transformer(nnx.Module):
             require_count(name, size, least=1)
         self.dim, self.attention_width, self.hidden, self.param_dtype = (dim, heads * head_dim, hidden, param_dtype)
         self.layers = nnx.List(
-            [TransformerLayer(dim, heads, head_dim, hidden, dtype, param_dtype, rngs) for _ in range(depth)]
+            [TransformerLayer(dim, heads, head_dim, hidden, relative, dtype, param_dtype, rngs) for _ in range(depth)]
         )
         self.norm = nnx.LayerNorm(dim, param_dtype=param_dtype, rngs=rngs)
 
-    def __call__(self, x: Float[Array, "N D"]) -> Float[Array, "N D"]:
+    def __call__(self, x: Float[Array, "N D"], window: Window | None = None) -> Float[Array, "N D"]:
+        """The tokens after the last layer. With a `window`, each sees only itself and earlier ones."""
         require_shape("x", x, "N D", D=self.dim)
         for layer in self.layers:
-            x = layer(x)
+            x = layer(x, window)
         return x
 
     def flops(self, tokens: int) -> int:

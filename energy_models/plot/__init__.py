@@ -2,6 +2,7 @@
 
 from energy_models.plot._animation import animation
 from energy_models.plot._curves import energy, terms, training
+from energy_models.plot._graphs import graph
 from energy_models.plot._images import image_grid, patch_map
 from energy_models.plot._landscapes import barrier, census, plane
 from energy_models.plot._phases import sweep
@@ -12,6 +13,7 @@ __all__ = [
     "barrier",
     "census",
     "energy",
+    "graph",
     "image_grid",
     "patch_map",
     "plane",

@@ -111,13 +111,17 @@ def _conclude(
         "validation": over_folds([scorer.scores(validation[index]) for index in chosen]),
         "parameters": models.parameters,
     }
-    model = models.merge(models.pick(trainer.devices.to_local(weights), chosen[0]))
+    local = trainer.devices.to_local(weights)
+    each_fold = [models.merge(models.pick(local, index)) for index in chosen]
+    model = each_fold[0]
 
     def write() -> None:
         trained = {name: (run.results or {})["test"] for name, run in rivals.items()}
         with jax.default_matmul_precision("highest"):
             results["baselines"] = baseline_results(task, folds, models.facts) | trained
             results.update(task.study(model, folds[0]), timing=trainer.timing, environment=_environment())
+            for name, text in task.files(each_fold, folds).items():
+                folder.write(name, text)
             write_report(folder, task, results, task.figures(model, folds[0]))
         folder.write_json("results.json", results)
 

@@ -4,14 +4,13 @@ import dataclasses
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from etils import epath
 
 from energy_models.data import Dataset
-from energy_models.data.batches import at_most
 from energy_models.data.wrapping import as_dataset
 from energy_models.errors import InputError
 from energy_models.nn import ImageCompleter, load_et_checkpoint
@@ -24,6 +23,8 @@ from energy_models.training.models import Models, Weights
 from energy_models.training.recipes import FORMAT, stored_task
 from energy_models.training.scoring import Scorer, descent_verdict, over_folds
 from energy_models.training.task import Facts, Fold, Task, task_name
+
+Model = TypeVar("Model")
 
 
 class Run:
@@ -102,8 +103,7 @@ class Run:
         count = self._manifest.folds
         if data.digest == self._manifest.digest or (count == 1 and "test" in data.splits):
             return self.task.split(data), True
-        whole = at_most(data.splits.get("test", data.splits["train"]), self.task.eval_examples)
-        return [Fold(None, None, whole)] * count, False
+        return [Fold(None, None, self.task.test_source(data))] * count, False
 
     @functools.cached_property
     def _models(self) -> Models:
@@ -144,9 +144,14 @@ def load_completer(path: str | os.PathLike[str]) -> ImageCompleter:
     """The model of an image-completion run, or of the authors' checkpoint file."""
     if epath.Path(path).expanduser().is_file():
         return load_et_checkpoint(path)
+    return load_model(path, ImageCompleter, "complete images")
+
+
+def load_model(path: str | os.PathLike[str], kind: type[Model], purpose: str) -> Model:
+    """A run's model, which must be of a kind that serves a command's purpose."""
     run = load(path)
-    if not isinstance(run.model, ImageCompleter):
-        raise InputError(f"{path}: is a run of {task_name(run.task)}, whose model does not complete images.")
+    if not isinstance(run.model, kind):
+        raise InputError(f"{path}: is a run of {task_name(run.task)}, whose model does not {purpose}.")
     return run.model
 
 

@@ -4,10 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from energy_models.tasks.et_graphs.anomaly import AnomalyModel, ETAnomaly
+    from energy_models.tasks.et_graphs.classification import ETGraphs, GraphModel
     from energy_models.tasks.et_images.task import ETImages, ImageModel
+    from energy_models.tasks.et_text.task import ETText, TextModel
     from energy_models.tasks.hopfield_mil import BagModel, HopfieldMIL
 
-__all__ = ["BagModel", "ETImages", "HopfieldMIL", "ImageModel"]
+__all__ = [
+    "AnomalyModel",
+    "BagModel",
+    "ETAnomaly",
+    "ETGraphs",
+    "ETImages",
+    "ETText",
+    "GraphModel",
+    "HopfieldMIL",
+    "ImageModel",
+    "TextModel",
+]
 
 
 class _Entry(NamedTuple):
@@ -17,9 +31,18 @@ class _Entry(NamedTuple):
 
 BUILT_IN = {
     "et-images": _Entry("ETImages", "an Energy Transformer fills in hidden patches of images"),
+    "et-graphs": _Entry("ETGraphs", "an Energy Transformer classifies graphs, by cross-validation"),
+    "et-anomaly": _Entry("ETAnomaly", "an Energy Transformer finds the anomalous nodes of one graph"),
+    "et-text": _Entry("ETText", "a causal or masked Energy Transformer models text, character by character"),
     "hopfield-mil": _Entry("HopfieldMIL", "Hopfield pooling classifies bags of instances, by cross-validation"),
 }
-_HOMES = {"et_images.task": ("ETImages", "ImageModel"), "hopfield_mil": ("HopfieldMIL", "BagModel")}
+_HOMES = {
+    "et_graphs.anomaly": ("ETAnomaly", "AnomalyModel"),
+    "et_graphs.classification": ("ETGraphs", "GraphModel"),
+    "et_images.task": ("ETImages", "ImageModel"),
+    "et_text.task": ("ETText", "TextModel"),
+    "hopfield_mil": ("HopfieldMIL", "BagModel"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,10 @@
 """Where arrays live: a mesh of a "data" axis, which shares the batch, and a "model" axis."""
 
 import contextlib
+import ctypes
+import importlib.util
 import os
+import platform
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +15,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree
 
 from energy_models.errors import InputError, TrainingError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 
 
 class Devices:
@@ -80,6 +85,8 @@ class Devices:
 
 def start_jax(*, distributed: bool = False) -> None:
     """Set JAX up for a command: keep compiled programs on disk, and join the other hosts if asked."""
+    if platform.libc_ver()[0] == "glibc" and not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
+        _reuse_freed_memory()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "energy-models")
         with contextlib.suppress(OSError):  # a read-only home goes without
@@ -91,6 +98,12 @@ def start_jax(*, distributed: bool = False) -> None:
             jax.distributed.initialize()
         except (ValueError, RuntimeError) as error:
             raise InputError(f"--distributed cannot join a TPU slice, Slurm or MPI job: {error}") from None
+
+
+def _reuse_freed_memory() -> None:
+    """On a CPU, glibc hands each step's large buffers back to the system, and the next step pays to map them again."""
+    for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def is_first_host() -> bool:

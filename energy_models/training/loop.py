@@ -14,10 +14,11 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
-from energy_models.data.batches import ShuffledBatches, prefetch
+from energy_models.data.batches import prefetch
 from energy_models.errors import InputError, Interrupted, TrainingError
 from energy_models.training.checkpoints import Best, Checkpoints
 from energy_models.training.devices import Devices, is_first_host, on_first_host
+from energy_models.training.feeding import Feeder
 from energy_models.training.folder import RunFolder
 from energy_models.training.metrics import MetricsLog
 from energy_models.training.models import Models
@@ -39,12 +40,9 @@ class Trainer:
         self, models: Models, folds: Sequence[Fold], optimizer: optax.GradientTransformation, devices: Devices
     ) -> None:
         self.models, self.folds, self.optimizer, self.devices = models, folds, optimizer, devices
-        self.task = task = models.task
-        if task.batch_size % (task.accumulate * devices.replicas):
-            raise InputError(
-                f"batch_size must be a multiple of {task.accumulate * devices.replicas} ({devices.replicas} devices "
-                f"share the batch, in {task.accumulate} parts), got {task.batch_size}"
-            )
+        self.task = models.task
+        self.feeder = Feeder(models.task, models.facts, devices)
+        self.feeder.require_even_batches()
         self.scorer = Scorer(models, devices)
         self.shapes = devices.place(jax.eval_shape(self._initial), models.split_axes)
         self._shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
@@ -58,7 +56,7 @@ class Trainer:
         self.timing: dict[str, float] = {}
 
     def rehearse(self) -> None:
-        """Trace a step on the first batch, so that a mistake shows before anything is written."""
+        """Trace a step on one batch, so that a mistake shows before anything is written."""
         with contextlib.closing(self._batches(self.task.steps - 1)) as batches:
             self.update.trace(self.shapes[0], next(batches)[1])
 
@@ -136,15 +134,7 @@ class Trainer:
 
     def _batches(self, start: int) -> Generator[tuple[int, Any], None, None]:
         """Each remaining step's number and batch, on the devices. It times the steps and the wait for data."""
-        task, rows = self.task, self.devices.local_rows(self.task.batch_size)
-        streams = [
-            ShuffledBatches(fold.train, task.batch_size, (task.seed, number), task.augmentation())
-            for number, fold in enumerate(self.folds)
-        ]
-
-        def read(number: int) -> Any:
-            return self.devices.put_batch([stream.read(number, rows) for stream in streams], task.batch_size)
-
+        task, read = self.task, self.feeder.training([fold.train for fold in self.folds])
         ahead = prefetch(read, range(start, task.steps), task.workers)
         began, waited = 0.0, 0.0
         for count in range(task.steps - start):

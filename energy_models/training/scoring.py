@@ -1,5 +1,6 @@
 """Scoring a run's models on held-out data."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from energy_models.core.result import Descent
-from energy_models.data import take
 from energy_models.data.batches import prefetch
 from energy_models.errors import InputError
 from energy_models.training.devices import Devices
+from energy_models.training.feeding import Feeder
 from energy_models.training.models import Models, Weights
-from energy_models.training.step import check_descents
+from energy_models.training.step import check_descents, descents_among
 from energy_models.training.task import Scores
 
 Values = dict[str, np.ndarray]
@@ -31,23 +31,16 @@ class Scorer:
 
     def __init__(self, models: Models, devices: Devices) -> None:
         self.models, self.devices = models, devices
-        share = -(-models.task.batch_size // models.task.accumulate // devices.replicas)
-        self.batch_size = share * devices.replicas
+        self.feeder = Feeder(models.task, models.facts, devices)
         self._score = jax.jit(self._score_batch, out_shardings=devices.replicated)
 
     def values(self, weights: Weights, sources: Sequence[Any]) -> list[Values]:
         """For each model, what `Task.score` gives for each example of its fold's source."""
-        models, size, rows = self.models, self.batch_size, self.devices.local_rows(self.batch_size)
+        models, read = self.models, functools.partial(self.feeder.scoring, sources)
         if not all(map(len, sources)):
             raise InputError("a validation or test split has no examples")
-
-        def read(start: int) -> list[Any]:
-            # The last example fills the last batch, and is dropped below.
-            places = [np.minimum(start + rows, len(source) - 1) for source in sources]
-            return [(take(source, at), at) for source, at in zip(sources, places, strict=True)]
-
-        batches = prefetch(read, range(0, max(map(len, sources)), size), models.task.workers)
-        parts = [jax.device_get(self._score(weights, *self.devices.put_batch(batch, size))) for batch in batches]
+        batches = prefetch(read, range(0, max(map(len, sources)), self.feeder.scored_at_once), models.task.workers)
+        parts = [jax.device_get(self._score(weights, *batch)) for batch in batches]
         joined = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1), *parts)
         counts = np.repeat([len(source) for source in sources], len(models.candidates))
         return [{name: values[i, :count] for name, values in joined.items()} for i, count in enumerate(counts)]
@@ -61,15 +54,19 @@ class Scorer:
 
         def score(weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
             with jax.default_matmul_precision("highest"):
-                values = models.task.score(models.merge(weights), batch, example_keys(places))
-            runs = [value for value in values.values() if isinstance(value, Descent)]
-            values = check_descents(values, leading_axes=1)
+                values = models.task.score(
+                    models.merge(weights), batch, example_keys(places.ravel()).reshape(places.shape)
+                )
+            runs = descents_among(values)
+            values = check_descents(values, leading_axes=places.ndim)
             if runs:
-                values["promised"] = jnp.hstack([run.promised.reshape(len(places), -1) for run in runs]).all(-1)
+                values["promised"] = jnp.concatenate([run.promised.reshape(*places.shape, -1) for run in runs], -1).all(
+                    -1
+                )
             for name, value in values.items():
-                if np.shape(value)[:1] != places.shape:
+                if np.shape(value)[: places.ndim] != places.shape:
                     raise InputError(f"score must give one {name!r} for each example, got shape {np.shape(value)}")
-            return values
+            return values if places.ndim == 1 else jax.tree.map(self.feeder.in_order, values)
 
         values = models.each(score)(weights, *models.by_model((batch, places)))
         return values if models.shape else jax.tree.map(lambda a: a[None], values)

@@ -41,14 +41,24 @@ def train_step(
 
 def check_descents(values: Mapping[str, Any], leading_axes: int) -> dict[str, Array]:
     """Replace the `Descent`s in a dict by "rose" and "worst_rise", reduced to their leading axes."""
-    checked = {name: value for name, value in values.items() if not isinstance(value, Descent)}
-    for run in (value for value in values.values() if isinstance(value, Descent)):
+    checked = {name: value for name, value in values.items() if not _holds_descents(value)}
+    for run in descents_among(values):
         verdict = check_monotone(run)
         rest = range(leading_axes, verdict.ok.ndim)
         worst = jnp.where(verdict.ok, 0, verdict.worst_rise).max(rest)
         checked["rose"] = checked.get("rose", False) | ~verdict.ok.all(rest)
         checked["worst_rise"] = jnp.maximum(checked.get("worst_rise", 0), worst)
     return checked
+
+
+def descents_among(values: Mapping[str, Any]) -> list[Descent]:
+    """The values that are a `Descent`, or in a list of them."""
+    held = [value for value in values.values() if _holds_descents(value)]
+    return jax.tree.leaves(held, is_leaf=lambda value: isinstance(value, Descent))
+
+
+def _holds_descents(value: Any) -> bool:
+    return all(isinstance(entry, Descent) for entry in (value if isinstance(value, list | tuple) else [value]))
 
 
 def _gradient(models: Models, weights: Weights, batch: PyTree, key: PRNGKeyArray) -> tuple[Any, Any, dict[str, Array]]:

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from energy_models.data import Dataset, open_images, take
-from energy_models.data.batches import Augmentation, at_most, hold_out
+from energy_models.data.batches import Augmentation, Packer, at_most, hold_out
 from energy_models.errors import InputError
 from energy_models.training.optimizer import AdamW
 from energy_models.training.settings import require_range
@@ -28,12 +28,16 @@ FREE_SETTINGS = frozenset({"data", "steps", "checkpoint_every", "model_shards", 
 
 @dataclass(frozen=True)
 class Fold:
-    """One division of the data into indexable sources. `inputs` are arrays for this fold's `Task.build`."""
+    """One division of the data into indexable sources.
+
+    `inputs` are arrays for this fold's `Task.build`, and `others` any further sources for `Task.study`.
+    """
 
     train: Any
     validation: Any
     test: Any
     inputs: Mapping[str, Any] = field(default_factory=dict)
+    others: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +93,7 @@ class Task:
         raise NotImplementedError(f"{type(self).__name__} needs a method build(self, facts, rngs)")
 
     def loss(self, model: Any, batch: Any, key: PRNGKeyArray) -> Array | tuple[Array, dict[str, Any]]:
-        """The batch's mean loss, alone or with a dict of metrics. A `Descent` among those is checked."""
+        """The batch's mean loss, alone or with a dict of metrics. `Descent`s among those are checked."""
         raise NotImplementedError(f"{type(self).__name__} needs a method loss(self, model, batch, key)")
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
@@ -112,6 +116,10 @@ class Task:
                 splits["train"], splits[name] = hold_out(splits["train"], min(max(count // 10, 1), 1000))
         return [Fold(splits["train"], *(at_most(splits[name], self.eval_examples) for name in ("validation", "test")))]
 
+    def test_source(self, data: Dataset) -> Any:
+        """What a trained model is scored on in other data than its own: the test split, or else all of it."""
+        return at_most(data.splits.get("test", data.splits["train"]), self.eval_examples)
+
     def describe(self, data: Dataset, fold: Fold) -> Facts:
         """What `build` must know about the data, as JSON. It is stored, so a run loads without its data."""
         shape = jax.tree.map(lambda values: list(values.shape[1:]), take(fold.train, np.arange(1)))
@@ -123,6 +131,14 @@ class Task:
 
     def augmentation(self) -> Augmentation | None:
         """A random change to a training example, `fn(example, numpy_generator)`, run ahead of the device."""
+        return None
+
+    def packer(self, facts: Facts) -> Packer | None:
+        """For examples of unequal size: `fn(lists, slots)`, from lists of up to `slots` examples to packs.
+
+        It returns arrays with one row for each list, in as few distinct shapes as it can. A batch is then
+        a stack of packs, one for each device, and `score` gets and gives the axes (packs, slots).
+        """
         return None
 
     def score(self, model: Any, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
@@ -153,6 +169,10 @@ class Task:
 
     def study(self, model: Any, fold: Fold) -> Mapping[str, Any]:
         """Further entries for `results.json`, from the first fold's model."""
+        return {}
+
+    def files(self, models: Sequence[Any], folds: Sequence[Fold]) -> Mapping[str, str]:
+        """Text files for the run folder, by name, from every fold's model."""
         return {}
 
     def figures(self, model: Any, fold: Fold) -> Mapping[str, "Figure"]:

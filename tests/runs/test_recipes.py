@@ -37,16 +37,15 @@ def lowered(recipe, *flags):
     models, optimizer = Models(task, task.describe(data, folds[0]), len(folds)), task.optimizer.build(task.steps)
     devices = Devices(mesh=AbstractMesh((4, task.model_shards), ("data", "model"), (AxisType.Auto,) * 2))
 
-    def batch_of(rows):
-        return jax.ShapeDtypeStruct(
-            (len(folds), task.batch_size, *rows.shape[1:]), rows.dtype, sharding=devices.by_example
-        )
-
-    state = Trainer(models, folds, optimizer, devices).shapes[0]
-    step = jax.jit(functools.partial(train_step, models, optimizer))
-    exported = jax.export.export(step, platforms=["tpu", "cuda"])(
-        state, jax.tree.map(batch_of, take(folds[0].train, [0]))
+    trainer = Trainer(models, folds, optimizer, devices)
+    feeder, examples = trainer.feeder, folds[0].train
+    batch = feeder.packer([[examples[0]]], feeder.slots) if feeder.packer else take(examples, [0])
+    leading = (len(folds), feeder.parts if feeder.packer else task.batch_size)
+    shapes = jax.tree.map(
+        lambda rows: jax.ShapeDtypeStruct((*leading, *rows.shape[1:]), rows.dtype, sharding=devices.by_example), batch
     )
+    step = jax.jit(functools.partial(train_step, models, optimizer))
+    exported = jax.export.export(step, platforms=["tpu", "cuda"])(trainer.shapes[0], shapes)
     return models, exported
 
 

@@ -13,6 +13,7 @@ from energy_models.core.result import Descent
 from energy_models.nn import ImageCompleter, ImageET
 from energy_models.plot._axes import captioned
 from energy_models.tasks.et_images.pictures import hidden_pixels, predict
+from energy_models.tasks.panels import total_and_terms
 
 Images = Float[Array, "B H W C"]
 
@@ -32,7 +33,7 @@ def of_run(model: ImageCompleter, images: Images, hidden: Bool[Array, "B N"]) ->
     figures = {
         "completions": completions(model, images, hidden, runs.records[:, -1], runs),
         "steps": _steps(_masked(model, images, hidden)[:4], runs.records[:4], images[:4], blind),
-        "energy": _energies(runs),
+        "energy": total_and_terms(runs, "the same images"),
     }
     if model.block.memories is not None:
         figures["memories"] = _memories(model)
@@ -92,16 +93,6 @@ def _steps(masked: np.ndarray, decoded: Float[Array, "B steps+1 H W C"], images:
     figure = captioned(caption, 0.9 * grid.shape[1], 0.9 * len(grid) + 0.3)
     columns = ["input", *(f"step {step}" for step in shown), "original"]
     plot.image_grid(_drawable(grid, images), columns=columns, ax=figure.add_subplot()).set_aspect("auto")
-    return figure
-
-
-def _energies(runs: Descent) -> Figure:
-    figure = captioned(
-        "The energy of the same images: the total, which must fall, and its terms, which need not.", 9, 3.4
-    )
-    left, right = figure.subplots(1, 2)
-    plot.energy(runs, ax=left)
-    plot.terms(runs, relative=True, ax=right)
     return figure
 
 

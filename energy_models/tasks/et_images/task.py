@@ -1,8 +1,9 @@
 """The task `et-images`: settings, model, masks, loss and scores."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -20,7 +21,7 @@ from energy_models.data.batches import Augmentation, at_most, chunks
 from energy_models.errors import InputError
 from energy_models.nn import ETBlock, ImageCompleter, ImageET, Transformer, random_patch_mask
 from energy_models.nn.et_block import MemoryKind
-from energy_models.tasks.et_images import baselines, probes
+from energy_models.tasks.et_images import baselines, novelty, probes
 from energy_models.tasks.et_images.pictures import as_images, hidden_pixels, masked_mse, predict
 from energy_models.training.optimizer import AdamW
 from energy_models.training.scoring import example_keys
@@ -104,6 +105,10 @@ class ETImages(Task):
     """Score the mean image, the nearest neighbour and a Gaussian on the same masks."""
     probes: bool = False
     """Also score more descent steps than in training, and a linear classifier on the features."""
+    held_out_classes: tuple[str, ...] = ()
+    """Classes to leave out of training. The energy and the error are then scored as detectors of them."""
+    other_data: str | None = None
+    """Another source of images, to be detected likewise."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,9 +129,16 @@ class ETImages(Task):
             raise InputError(f"{self.data}: has examples of shape {data.shape}, which the trained model cannot take")
         return data
 
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        known, unseen = novelty.without_classes(data, self.held_out_classes)
+        others = {} if unseen is None else {"held_out_classes": at_most(unseen, self.eval_examples)}
+        return [dataclasses.replace(fold, others=others) for fold in super().split(known)]
+
     def describe(self, data: Dataset, fold: Fold) -> Facts:
         first = take(fold.train, np.arange(1))
         shape, tokens = as_images(first).shape[1:], isinstance(first, dict) and "tokens" in first
+        novelty.require_classes(data, self.held_out_classes)
+        self._unfamiliar(fold, shape)  # a fault in other_data should show before training
         if tokens and self.augment != "none":
             raise InputError("augment is for images, and this data holds tokens")
         sample = chunks(at_most(fold.train, _STATISTICS_SAMPLE), 50)
@@ -203,13 +215,7 @@ class ETImages(Task):
     def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
         if not self.simple_baselines:
             return {}
-        shape, patch_size = facts["shape"], facts["patch_size"]
-
-        def masks(places: np.ndarray) -> np.ndarray:
-            hidden = self.masks(example_keys(places), shape[0] * shape[1] // patch_size**2)
-            return np.asarray(hidden_pixels(hidden, shape, patch_size))
-
-        errors = baselines.errors(fold, masks)
+        errors = self._baseline_errors(fold, facts["shape"], facts["patch_size"])
         return {name: self.summarise({"masked_mse": values}) for name, values in errors.items()}
 
     def study(self, model: ImageCompleter, fold: Fold) -> Mapping[str, Any]:
@@ -220,6 +226,12 @@ class ETImages(Task):
             found["by_steps"] = probes.by_steps(
                 model, fold.test, functools.partial(self.masks, patches=model.patches), self.batch_size
             )
+        if unfamiliar := self._unfamiliar(fold, model.image_shape):
+            familiar = self._novelty_scores(model, fold, fold.test)
+            found["out_of_distribution"] = {
+                name: novelty.detection(familiar, self._novelty_scores(model, fold, source))
+                for name, source in unfamiliar.items()
+            }
         return found
 
     def figures(self, model: ImageCompleter, fold: Fold) -> Mapping[str, "Figure"]:
@@ -229,6 +241,25 @@ class ETImages(Task):
             as_images(take(fold.test, np.arange(len(fold.test))[:: max(len(fold.test) // 10, 1)][:10]))
         )
         return figures.of_run(model, images, self.masks(example_keys(jnp.arange(len(images))), model.patches))
+
+    def _baseline_errors(self, fold: Fold, shape: Sequence[int], patch_size: int) -> dict[str, np.ndarray]:
+        def masks(places: np.ndarray) -> np.ndarray:
+            hidden = self.masks(example_keys(places), shape[0] * shape[1] // patch_size**2)
+            return np.asarray(hidden_pixels(hidden, shape, patch_size))
+
+        return baselines.errors(fold, masks)
+
+    def _unfamiliar(self, fold: Fold, shape: Sequence[int]) -> dict[str, Any]:
+        if self.other_data is None:
+            return dict(fold.others)
+        other = open_images(self.other_data, size=(shape[0], shape[1]), channels=shape[2])
+        return {**fold.others, "other_data": self.test_source(other)}
+
+    def _novelty_scores(self, model: ImageCompleter, fold: Fold, source: Any) -> dict[str, np.ndarray]:
+        scores = novelty.scores(self.score, model, source, self.batch_size)
+        if self.simple_baselines:
+            scores |= self._baseline_errors(dataclasses.replace(fold, test=source), model.image_shape, model.patch_size)
+        return scores
 
 
 def _checked(runs: Descent | None) -> dict[str, Descent]:

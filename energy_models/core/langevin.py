@@ -1,0 +1,58 @@
+"""Descent with thermal noise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+
+from energy_models.core.compilation import as_argument
+from energy_models.core.problem import Point, Problem
+from energy_models.core.rules import Step
+from energy_models.core.validation import require_positive_number
+
+
+@dataclass(frozen=True, eq=False)
+class Langevin:
+    """A step rule with noise at a temperature T. It needs a `key`, and is not promised to descend.
+
+        x ← x − size · ∂E/∂g + √(2 · size · T) · (η_t + η_{t−1}) / 2,    η standard normal, η_{−1} = η_0
+
+    With the identity activation, x samples exp(−E/T). Averaging two draws (Leimkuhler and Matthews,
+    2013) makes a quadratic's variance exact at any stable size; one draw would inflate it by
+    1 / (1 − size · curvature / 2).
+
+    Args:
+        size: The step size.
+        temperature: A number, or a function of the step t = 0, 1, ..., such as an optax schedule.
+    """
+
+    size: Float[ArrayLike, ""]
+    temperature: Float[ArrayLike, ""] | Callable[[Int[Array, ""]], Float[ArrayLike, ""]] = 1.0
+    promises_descent = False
+
+    def __post_init__(self) -> None:
+        require_positive_number("Langevin's size", self.size)
+        if not callable(self.temperature):
+            require_positive_number("Langevin's temperature", self.temperature, or_zero=True)
+        vars(self).update(size=as_argument(self.size), temperature=as_argument(self.temperature))
+
+    def init(self, problem: Problem, x: PyTree) -> PyTree:
+        return jax.tree.map(jnp.zeros_like, x)
+
+    def step(self, problem: Problem, point: Point, carry: PyTree, t: Array, key: PRNGKeyArray | None) -> Step:
+        if key is None:
+            raise ValueError("Langevin draws noise, so descend needs a key, such as key=jax.random.key(0)")
+        leaves, structure = jax.tree.flatten(point.x)
+        keys = jax.random.split(key, len(leaves))
+        noise = jax.tree.unflatten(
+            structure, [jax.random.normal(k, x.shape, x.dtype) for k, x in zip(keys, leaves, strict=True)]
+        )
+        temperature = self.temperature(t) if callable(self.temperature) else self.temperature
+        scale = jnp.sqrt(2 * self.size * jnp.maximum(temperature, 0))  # a schedule's end can round to just below 0
+
+        def shake(x: Array, new: Array, old: Array) -> Array:
+            return x + scale * jnp.where(t == 0, new, (new + old) / 2)
+
+        return Step(jax.tree.map(shake, problem.move(point, self.size), noise, carry), self.size, noise)

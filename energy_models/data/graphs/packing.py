@@ -1,0 +1,104 @@
+"""Graphs of any size as arrays of a fixed shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from energy_models.data.graphs.positions import laplacian_positions
+from energy_models.data.graphs.structures import Graph
+from energy_models.errors import InputError
+
+Arrays = dict[str, Any]
+_BY_NODE, _BY_EDGE = ("nodes", "positions"), ("senders", "receivers", "edges")
+
+
+def with_cls(graph: Graph, positions: int) -> Arrays:
+    """The graph behind a CLS node, which has zero features and is joined to every node and to itself.
+
+    The new edges' features are ones. A graph without edge features gets one feature, which is 1.
+    """
+    count = len(graph.nodes) + 1
+    others, cls = np.arange(1, count, dtype=np.int32), np.zeros(count, np.int32)
+    senders = np.concatenate([cls, others, graph.senders + 1])
+    receivers = np.concatenate([cls[:1], others, cls[1:], graph.receivers + 1])
+    edges = np.ones((len(senders), max(graph.edges.shape[1], 1)), np.float32)
+    edges[2 * count - 1 :, : graph.edges.shape[1]] = graph.edges
+    return {
+        "nodes": np.pad(graph.nodes, [(1, 0), (0, 0)]),
+        "positions": laplacian_positions(senders, receivers, count, positions).astype(graph.nodes.dtype),
+        "senders": senders,
+        "receivers": receivers,
+        "edges": edges,
+    }
+
+
+def sizes(graphs: Sequence[Arrays]) -> tuple[int, int]:
+    """The nodes and edges of some results of `with_cls`."""
+    return sum(len(graph["nodes"]) for graph in graphs), sum(len(graph["senders"]) for graph in graphs)
+
+
+def fill(packs: Sequence[Sequence[Arrays]], nodes: int, edges: int, slots: int) -> Arrays:
+    """Lists of results of `with_cls`, as `pack_graphs` lays them out, with a leading axis for the lists."""
+    like = next(graph for graphs in packs for graph in graphs)
+    lengths = dict.fromkeys(_BY_NODE, nodes) | dict.fromkeys(_BY_EDGE, edges)
+    out = {name: np.zeros((len(packs), n, *like[name].shape[1:]), like[name].dtype) for name, n in lengths.items()}
+    out["graph"], out["cls"] = np.zeros((len(packs), nodes), np.int32), np.zeros((len(packs), slots), np.int32)
+    for row, graphs in enumerate(packs):
+        if not graphs:
+            continue
+        node_counts, edge_counts = np.transpose([sizes([graph]) for graph in graphs])
+        starts = np.cumsum(node_counts) - node_counts
+        for name in lengths:
+            values = np.concatenate([graph[name] for graph in graphs])
+            out[name][row, : len(values)] = values + np.repeat(starts, edge_counts) if values.ndim == 1 else values
+        out["graph"][row, : node_counts.sum()] = np.repeat(np.arange(len(graphs)), node_counts)
+        out["cls"][row, : len(graphs)] = starts
+    used = np.array([(*sizes(graphs), len(graphs)) for graphs in packs])
+    for column, (name, length) in enumerate({"node_mask": nodes, "edge_mask": edges, "graph_mask": slots}.items()):
+        out[name] = np.arange(length) < used[:, column, None]
+    return out
+
+
+def pack_graphs(
+    graphs: Sequence[Graph],
+    *,
+    positions: int = 15,
+    nodes: int | None = None,
+    edges: int | None = None,
+    slots: int | None = None,
+) -> Arrays:
+    """Several graphs as one, each behind its own CLS node: the input of `GraphET`.
+
+    Args:
+        graphs: A graph of n nodes and e directed edges takes n + 1 nodes and e + 2n + 1 edges.
+        positions: The number of Laplacian eigenvectors k.
+        nodes: Pad to this many nodes N. With `edges` and `slots`, it fixes the shapes for `jit`.
+        edges: Pad to this many edges E.
+        slots: Pad to this many graphs G.
+
+    Returns:
+        "nodes" (N, F), "positions" (N, k) and each node's "graph" (N,); "senders", "receivers" (E,) and
+        "edges" (E, A); each graph's "cls" node (G,); and "node_mask", "edge_mask" and "graph_mask".
+    """
+    if not len(graphs):
+        raise InputError("pack_graphs needs at least one graph")
+    ready = [with_cls(graph, positions) for graph in graphs]
+    needed = dict(zip(("nodes", "edges", "slots"), (*sizes(ready), len(ready)), strict=True))
+    room = {name: needed[name] if n is None else n for name, n in zip(needed, (nodes, edges, slots), strict=True)}
+    for name in needed:
+        if room[name] < needed[name]:
+            raise InputError(f"these graphs need {name}={needed[name]}, got {room[name]}")
+    return {name: values[0] for name, values in fill([ready], **room).items()}
+
+
+def shape_for(needed: Sequence[tuple[int, int]], slots: int, mean: Sequence[float], std: Sequence[float]) -> list[int]:
+    """The nodes and edges of the first shape, of a short ladder, that holds each of the `needed` packs.
+
+    The first holds `slots` graphs of the given mean and deviation with two deviations to spare. The
+    others are 1.25, 2, 4, 8, ... times as large.
+    """
+    usual = np.ceil(slots * np.asarray(mean) + 2 * slots**0.5 * np.asarray(std))
+    load = np.max(needed / usual)
+    factor = 1 if load <= 1 else 1.25 if load <= 1.25 else 2 ** np.ceil(np.log2(load))
+    return (8 * np.ceil(factor * usual / 8)).astype(int).tolist()

@@ -1,0 +1,168 @@
+"""Models of sequences of symbols: a causal Energy Transformer, and the embedding and read-out around it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from energy_models import energies
+from energy_models.core.activations import LayerNorm
+from energy_models.core.groups import Groups
+from energy_models.core.result import Descent
+from energy_models.core.validation import concrete, require_count, require_positive_number, require_shape
+from energy_models.kernels.shared import project
+from energy_models.nn.et_block import ETBlock
+from energy_models.nn.transformer import Transformer
+from energy_models.nn.window import Cache, Window
+
+
+class CausalET(nnx.Module):
+    """Energy Transformer blocks in which no token is moved by a later one.
+
+    A round first freezes every token's keys, k_hm = norm(x_m) wk[h]. Then each token descends its own
+
+        E_n(g_n) = −Σ_h (1/β_h) log Σ_{m ≤ n} exp(β_h (g_n wq[h]) · k_hm) + memory(g_n)
+
+    The keys are constants for the update, and training differentiates through them. **Within a round
+    each token's E_n is promised to fall**; with ReLU or log-sum-exp memories it is concave, and falls
+    under a step of any size. Nothing is promised from one round to the next, whose keys have moved.
+
+    Args:
+        blocks: Their weights, steps and step rules. Each runs its rounds before the next.
+        rounds: How often each block refreshes its keys.
+    """
+
+    def __init__(self, blocks: Sequence[ETBlock], *, rounds: int = 1) -> None:
+        require_count("rounds", rounds, least=1)
+        if len({block.dim for block in blocks}) != 1:
+            raise ValueError(f"blocks must be one or more of one width, got widths {[b.dim for b in blocks]}")
+        self.blocks, self.rounds = nnx.List(blocks), rounds
+        self.dim, self.param_dtype = blocks[0].dim, blocks[0].param_dtype
+
+    @property
+    def norm(self) -> LayerNorm:
+        """The last block's activation."""
+        return self.blocks[-1].norm
+
+    def descend(self, x: Float[Array, "N D"], window: Window | None = None, **options: Any) -> list[Descent]:
+        """Each round's descent, with one curve per token. The last one's state is the output.
+
+        Without a `window` a token sees all the earlier ones. `options` go to `em.descend`.
+        """
+        require_shape("x", x, "N D", D=self.dim)
+        window, runs = window or Window(len(x), len(x)), []
+        for block in self.blocks:
+            for _ in range(self.rounds):
+                runs.append(_round(block, x, window, options))
+                x = runs[-1].state
+        return runs
+
+
+def _round(block: ETBlock, x: Float[Array, "N D"], window: Window, options: dict[str, Any]) -> Descent:
+    wq, wk, beta = block._heads()
+    keys = window.extend(project(block._cast(block.norm(x))[0], wk))
+    mask, distances = window.mask, block._distances(window.positions, keys.shape[1])
+    if not block.self_attention:
+        mask &= window.positions[:, None] != jnp.arange(mask.shape[1])
+
+    def energy(g: Float[Array, "N D"]) -> dict[str, Float[Array, " N"]]:
+        attention = energies.context_attention(block._cast(g)[0], wq, keys, beta, mask=mask, per="token", **distances)
+        return {**block._local_terms(g, None, per_token=True), "attention": attention}
+
+    return block._descend(energy, x, groups=Groups(jnp.arange(len(x)), len(x)), **options)
+
+
+class Reading(NamedTuple):
+    """What a `LanguageModel` makes of some symbols."""
+
+    logits: Float[Array, "N V"]
+    descents: list[Descent]
+    """Empty for a Transformer."""
+    cache: Cache | None
+    """For a causal model, what a call on the following symbols needs of these."""
+
+
+class LanguageModel(nnx.Module):
+    """logits = norm(body(embedding[symbols])) · W + b, for one sequence.
+
+    Positions come from the body, which should be `relative`.
+
+    Args:
+        vocabulary: The number of symbols V.
+        body: A `CausalET` or a `Transformer`; or for a masked model, an `ETBlock` or a `Transformer`.
+        window: For a causal model, how many symbols each token sees, its own included: its logits are
+            then for the next symbol. None makes a masked model, whose tokens see the whole sequence.
+        rngs: For the initial weights.
+    """
+
+    def __init__(
+        self, vocabulary: int, body: CausalET | ETBlock | Transformer, *, window: int | None, rngs: nnx.Rngs
+    ) -> None:
+        require_count("vocabulary", vocabulary, least=1)
+        if window is not None:
+            require_count("window", window, least=1)
+        if isinstance(body, CausalET if window is None else ETBlock):
+            raise TypeError("a CausalET needs a window; an ETBlock cannot have one, as later tokens push earlier ones")
+        self.vocabulary, self.window, self.body = vocabulary, window, body
+        rows, dtype = vocabulary + (window is None), body.param_dtype  # the last row stands for a hidden symbol
+        self.embedding = nnx.Param(jax.random.normal(rngs.params(), (rows, body.dim), dtype))
+        quiet = nnx.initializers.normal(0.1 / body.dim**0.5)
+        self.decoder = nnx.Linear(body.dim, vocabulary, kernel_init=quiet, param_dtype=dtype, rngs=rngs)
+
+    def __call__(self, symbols: Int[Array, " N"], hidden: Bool[Array, " N"] | None = None) -> Float[Array, "N V"]:
+        """The logits of each next symbol or, in a masked model, of each symbol itself."""
+        return self.read(symbols, hidden).logits
+
+    def read(
+        self, symbols: Int[Array, " N"], hidden: Bool[Array, " N"] | None = None, *, cache: Cache | None = None
+    ) -> Reading:
+        """The logits with the descents behind them. `cache`, from the last reading, continues its sequence."""
+        (tokens,) = require_shape("symbols", symbols, "N")
+        known = concrete(symbols)
+        if known is not None and (known.dtype.kind not in "iu" or ((known < 0) | (known >= self.vocabulary)).any()):
+            raise ValueError(f"symbols must be integers from 0 to {self.vocabulary - 1}")
+        if (cache if self.window is None else hidden) is not None:
+            raise ValueError("hidden is for a masked model, and cache for a causal one")
+        x = self.embedding[...][symbols if hidden is None else jnp.where(hidden, self.vocabulary, symbols)]
+        window = None if self.window is None else Window(self.window, tokens, cache)
+        if isinstance(self.body, Transformer):
+            runs, x = [], self.body(x, window)
+        else:
+            runs = [self.body.descend(x)] if isinstance(self.body, ETBlock) else self.body.descend(x, window)
+            x = runs[-1].state
+        return Reading(self.decoder(self.body.norm(x)), runs, None if window is None else window.cache)
+
+    def generate(
+        self, prompt: Int[Array, " N"], length: int, key: PRNGKeyArray, *, temperature: float = 1.0
+    ) -> Int[Array, " length"]:
+        """The `length` symbols after a prompt, each drawn from softmax(logits / temperature).
+
+        Each costs one token's descent against the cache, however long the text grows. Symbol t uses
+        `jax.random.fold_in(key, t)`. A temperature of 0 takes the likeliest symbol.
+        """
+        if self.window is None:
+            raise ValueError("a masked model predicts hidden symbols, not the next one")
+        require_count("length", length)
+        require_positive_number("temperature", temperature, or_zero=True)
+        if not len(prompt):
+            raise ValueError("the prompt needs at least one symbol")
+
+        def take_in(symbols: Array, cache: Cache) -> tuple[Array, Any]:
+            reading = self.read(symbols, cache=cache)
+            return reading.logits[-1], reading.cache
+
+        def advance(last: tuple[Array, Cache], t: Array) -> tuple[tuple[Array, Any], Array]:
+            noise = jax.random.gumbel(jax.random.fold_in(key, t), (self.vocabulary,))
+            symbol = jnp.argmax(last[0] + temperature * noise)
+            return take_in(symbol[None], last[1]), symbol
+
+        first = (len(prompt) - 1) % self.window + 1  # a long prompt is read a window at a time
+        start = self.read(prompt[:first])
+        last: Any = (start.logits[-1], start.cache)
+        last, _ = jax.lax.scan(
+            lambda last, more: (take_in(more, last[1]), None), last, prompt[first:].reshape(-1, self.window)
+        )
+        return jax.lax.scan(advance, last, jnp.arange(length))[1]

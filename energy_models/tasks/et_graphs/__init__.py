@@ -1,0 +1,1 @@
+"""The tasks on graphs: `et-graphs` and `et-anomaly`."""

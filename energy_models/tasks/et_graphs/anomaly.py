@@ -1,0 +1,260 @@
+"""The task `et-anomaly`: finding the anomalous nodes of one graph."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import scipy.special
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from energy_models.core.result import Descent
+from energy_models.data import Dataset, Network, open_network
+from energy_models.data.batches import Packer
+from energy_models.data.folds import stratified_split
+from energy_models.data.graphs.generated import generated_network
+from energy_models.errors import InputError
+from energy_models.tasks import scores
+from energy_models.tasks.et_graphs import features
+from energy_models.tasks.et_graphs.blocks import Stack
+from energy_models.tasks.et_graphs.rivals import GCN
+from energy_models.training.optimizer import AdamW
+from energy_models.training.settings import require_range
+from energy_models.training.tables import csv_text
+from energy_models.training.task import Facts, Fold, Scores, Task
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_THRESHOLDS = scipy.special.logit(np.arange(1, 20) / 20)
+_PARTS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True)
+class AnomalyModel(Stack):
+    """The model."""
+
+    kind: Literal["et", "gcn", "mlp"] = "et"
+    """An Energy Transformer, or a baseline with the same embedding and read-out."""
+    heads: int = 2
+    """Attention heads."""
+    blocks: int = 1
+    """Blocks, each with its own energy. A baseline has a layer for each step of each block."""
+    steps: int = 2
+    """Descent steps in each block."""
+    dropout: float = 0.2
+    """In training, the share of the embedding's and the read-out's units that are dropped. The descent has none."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "dropout", 0, 0.99, prefix="model.")
+
+
+class NodeClassifier(nnx.Module):
+    """logit = MLP([norm(x0), norm(x)]), where x0 embeds a node's features and x is its state after the blocks."""
+
+    def __init__(self, model: AnomalyModel, scaling: features.Scaling, relations: int, rngs: nnx.Rngs) -> None:
+        dim, is_et = model.dim, model.kind == "et"
+        self.scaling, self.dropout = scaling, model.dropout
+        self.embedding = nnx.List([nnx.Linear(width, dim, rngs=rngs) for width in (len(scaling.mean[...]), dim)])
+        self.blocks = nnx.List(model.build_blocks(rngs) if is_et else [])
+        self.edge_map = nnx.Linear(relations, model.heads, use_bias=False, rngs=rngs) if is_et and relations else None
+        self.rival = None if is_et else GCN(dim, model.blocks * model.steps, model.kind == "gcn", rngs)
+        self.head = nnx.List([nnx.Linear(2 * dim, dim, rngs=rngs), nnx.Linear(dim, 1, rngs=rngs)])
+
+    def __call__(
+        self, graph: Mapping[str, Array], dropout_key: PRNGKeyArray | None = None, **options: Any
+    ) -> tuple[Float[Array, " N"], list[Descent]]:
+        """Each node's logit, and each block's descent. `graph` is a result of `ETAnomaly.prepare`."""
+
+        def perceptron(layers: Any, x: Array, number: int) -> Array:
+            hidden = jax.nn.relu(layers[0](x))
+            if dropout_key is not None and self.dropout:
+                kept = jax.random.bernoulli(jax.random.fold_in(dropout_key, number), 1 - self.dropout, hidden.shape)
+                hidden = jnp.where(kept, hidden / (1 - self.dropout), 0)
+            return layers[1](hidden)
+
+        first = x = perceptron(self.embedding, self.scaling(graph["nodes"]), 0)
+        runs, key = [], options.pop("key", None)
+        for number, block in enumerate(self.blocks):
+            own_key = None if key is None else jax.random.fold_in(key, number)
+            runs.append(block.descend(x, **self.edges(graph), key=own_key, **options))
+            x = runs[-1].state
+        if self.rival is not None:
+            x = self.rival(x, graph["senders"], graph["receivers"])
+        return perceptron(self.head, jnp.hstack([jax.nn.standardize(first), jax.nn.standardize(x)]), 1)[:, 0], runs
+
+    def edges(self, graph: Mapping[str, Array]) -> dict[str, Any]:
+        """The arguments that every block's `energy` gets after g. Each relation biases each head's scores."""
+        bias = None if self.edge_map is None else self.edge_map(graph["edges"])
+        return {"senders": graph["senders"], "receivers": graph["receivers"], "bias": bias}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ETAnomaly(Task):
+    """Find the anomalous nodes of one graph, beside an MLP and a GCN. Without --data, on a generated graph."""
+
+    name = "et-anomaly"
+    select = "auc"
+
+    steps: int = 200
+    """Optimiser updates, each on the whole graph. A larger number extends a finished run."""
+    batch_size: int = 1
+    """An example is the whole graph."""
+    eval_every: int = 20
+    """Steps between scores on the validation nodes."""
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=1e-2))
+    model: AnomalyModel = field(default_factory=AnomalyModel)
+    train_share: float | None = None
+    """The share of labelled nodes to train on; a third of the rest validate. By default the file's splits, or 0.4."""
+    splits: int = 3
+    """How many splits to train on, side by side. A file's own may be fewer."""
+    degrees: bool = True
+    """Add each node's degree to its features."""
+    trained_baselines: bool = True
+    """Also train an MLP and a GCN on the same splits and features."""
+    label_column: str | None = None
+    """In tables: the column of labels."""
+    ignore_columns: tuple[str, ...] = ()
+    """In tables: columns that are not features."""
+    positive: str | None = None
+    """The label of an anomaly, if its name does not tell."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "train_share", 0, 0.99, above=True)
+        require_range(self, "splits", 1)
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        if self.data is None:
+            print("No --data was given, so the graph is generated.", file=sys.stderr)
+            return generated_network()
+        options: dict[str, Any] = {name: getattr(self, name) for name in ("label_column", "ignore_columns", "positive")}
+        data = open_network(self.data, **options)
+        if facts is None:
+            return data
+        network = _network(data)
+        (graph,) = features.aligned([network.graph], network, facts, self.data)
+        columns: dict[str, Any] = {name: tuple(facts[name]) for name in features.columns_of(network)}
+        return dataclasses.replace(data, splits={"train": dataclasses.replace(network, graph=graph, **columns)})
+
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        network = _network(data)
+        graph, labels = self.prepare(network), network.labels
+        if self.train_share is None and network.splits is not None:
+            masks = network.splits[: self.splits] & (labels >= 0)
+            for train, validation, _ in masks:
+                if train.any() and not validation.any():  # a tenth of the training nodes stand in
+                    validation |= stratified_split(np.where(train, labels, -1), 0.7, (self.seed,))[1]
+                    train &= ~validation
+        else:
+            share = self.train_share or 0.4
+            masks = np.stack([stratified_split(labels, share, (self.seed, n)) for n in range(self.splits)])
+        for number, part in np.ndindex(masks.shape[:2]):
+            if len(np.unique(labels[masks[number, part]])) < 2:
+                raise InputError(
+                    f"the {_PARTS[part]} nodes of split {number + 1} must hold both anomalies and normal nodes. "
+                    "--train-share 0.4 draws new splits."
+                )
+        # The features of all nodes are known in training; only their labels are held out.
+        scaling = features.moments(graph["nodes"], network.continuous)
+
+        def fold(*parts: np.ndarray) -> Fold:
+            train, validation, test = ([{**graph, "label": np.where(part, labels, -1)}] for part in parts)
+            for source in (validation, test):
+                source[0]["calibration"] = validation[0]["label"]
+            return Fold(train, validation, test, scaling, {"network": network})
+
+        return [fold(*parts) for parts in masks]
+
+    def test_source(self, data: Dataset) -> Any:
+        network = _network(data)
+        return [{**self.prepare(network), "label": network.labels, "calibration": np.full_like(network.labels, -1)}]
+
+    def describe(self, data: Dataset, fold: Fold) -> Facts:
+        return features.columns_of(_network(data))
+
+    def packer(self, facts: Facts) -> Packer:
+        def pack(hands: Sequence[Sequence[Any]], slots: int) -> Any:
+            # The graph is not cut up: a device without a copy of its own repeats the last one.
+            for index in range(len(hands := list(hands))):
+                hands[index] = hands[index] or hands[index - 1]
+            return {name: np.stack([hand[0][name] for hand in hands]) for name in hands[0][0]}
+
+        return pack
+
+    def build(self, facts: Facts, rngs: nnx.Rngs, mean: Any = 0.0, std: Any = 1.0) -> NodeClassifier:
+        scaling = features.Scaling(len(facts["node_columns"]) + self.degrees, mean, std)
+        return NodeClassifier(self.model, scaling, len(facts["edge_columns"]), rngs)
+
+    def loss(self, model: NodeClassifier, batch: Any, key: PRNGKeyArray) -> Array:
+        def logits_of(graph: Mapping[str, Array], keys: PRNGKeyArray) -> Array:
+            return model(graph, keys[0], **self.model.training_options(keys[1]))[0]
+
+        logits = jax.vmap(logits_of)(batch, jax.random.split(key, (len(batch["label"]), 2)))
+        losses = optax.sigmoid_binary_cross_entropy(logits, batch["label"] == 1)
+        # Each class weighs the same, however few the anomalies are.
+        return (jnp.mean(losses, where=batch["label"] == 0) + jnp.mean(losses, where=batch["label"] == 1)) / 2
+
+    def score(self, model: NodeClassifier, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
+        logits, runs = jax.vmap(model)(batch)
+        values = {"logit": logits, "label": batch["label"], "calibration": batch["calibration"], "descents": runs}
+        return jax.tree.map(lambda value: value[:, None], values)
+
+    def summarise(self, values: Mapping[str, np.ndarray]) -> Scores:
+        """Macro-F1 is at the threshold, of 0.05, 0.10, ..., 0.95, that is best on the validation nodes."""
+        logits, labels, calibration = (values[name][0] for name in ("logit", "label", "calibration"))
+        threshold = 0.0
+        if (known := calibration >= 0).any():
+            threshold = _THRESHOLDS[scores.macro_f1(logits[known] > _THRESHOLDS[:, None], calibration[known]).argmax()]
+        logits, labels = logits[labels >= 0], labels[labels >= 0]
+        return {
+            "auc": scores.roc_auc(logits, labels),
+            "average_precision": scores.average_precision(logits, labels),
+            "macro_f1": float(scores.macro_f1(logits > threshold, labels)),
+        }
+
+    def rivals(self) -> Mapping[str, Task]:
+        kinds: Any = ("mlp", "gcn") if self.trained_baselines and self.model.kind == "et" else ()
+        return {kind: dataclasses.replace(self, model=dataclasses.replace(self.model, kind=kind)) for kind in kinds}
+
+    def files(self, models: Sequence[NodeClassifier], folds: Sequence[Fold]) -> Mapping[str, str]:
+        network, predict = folds[0].others["network"], jax.jit(lambda model, graph: jax.nn.sigmoid(model(graph)[0]))
+        graph, columns = self.prepare(network), dict[str, np.ndarray]()
+        for number, (model, fold) in enumerate(zip(models, folds, strict=True), 1):
+            parts = [getattr(fold, part)[0]["label"] >= 0 for part in _PARTS]
+            columns |= {
+                f"score_{number}": np.asarray(predict(model, graph)),
+                f"part_{number}": np.select(parts, _PARTS, ""),
+            }
+        mean = np.mean([values for name, values in columns.items() if name.startswith("score")], axis=0)
+        labels = np.where(network.labels < 0, "", network.labels.astype(str))
+        return {"node_scores.csv": csv_text({"node": network.names, "label": labels, "score": mean, **columns})}
+
+    def figures(self, model: NodeClassifier, fold: Fold) -> Mapping[str, "Figure"]:
+        from energy_models.tasks.et_graphs import figures
+
+        return figures.of_detector(model, fold.test[0]) if self.model.kind == "et" else {}
+
+    def prepare(self, network: Network) -> dict[str, np.ndarray]:
+        """A trained model's input: the graph with this task's features, and a self-loop on every node."""
+        graph, loops = network.graph, np.arange(len(network), dtype=np.int32)
+        return {
+            "nodes": features.enriched(graph, self.degrees, 0),
+            "senders": np.concatenate([graph.senders, loops]),
+            "receivers": np.concatenate([graph.receivers, loops]),
+            "edges": np.pad(np.arcsinh(graph.edges), [(0, len(loops)), (0, 0)]),
+        }
+
+
+def _network(data: Dataset) -> Network:
+    source = data.splits["train"]
+    if not isinstance(source, Network):
+        raise InputError("et-anomaly needs one graph: a path, an energy_models.data.Network, or open_network's result")
+    return source

@@ -1,0 +1,217 @@
+"""The task `et-graphs`: classifying graphs, by cross-validation."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from energy_models.core.result import Descent
+from energy_models.data import Dataset, Graph, Graphs, Subset, open_graphs
+from energy_models.data.batches import Packer, at_most
+from energy_models.data.folds import stratified_folds
+from energy_models.data.graphs import packing
+from energy_models.data.graphs.generated import generated_graphs
+from energy_models.errors import InputError
+from energy_models.nn.graphs import GraphET, Packed, Weighting
+from energy_models.tasks.et_graphs import features
+from energy_models.tasks.et_graphs.blocks import Stack
+from energy_models.tasks.et_graphs.rivals import GIN
+from energy_models.training.optimizer import AdamW
+from energy_models.training.settings import require_range
+from energy_models.training.task import Facts, Fold, Scores, Task
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class GraphModel(Stack):
+    """The model."""
+
+    kind: Literal["et", "gin"] = "et"
+    """An Energy Transformer, or a graph isomorphism network."""
+    positions: int = 15
+    """Laplacian eigenvectors, whose signs are random in training."""
+    weighting: Weighting = "none"
+    """How edges reach the scores. "3x3" is the authors' way, which depends on the order of the nodes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "positions", 0, prefix="model.")
+
+
+class GraphClassifier(nnx.Module):
+    """A `GraphET` or a GIN, behind the scaling of its fold's features."""
+
+    def __init__(self, scaling: features.Scaling, network: GraphET | GIN, typical_size: float) -> None:
+        self.scaling, self.network, self.typical_size = scaling, network, typical_size
+
+    def __call__(self, graphs: Packed, **options: Any) -> tuple[Float[Array, "G classes"], list[Descent]]:
+        """The logits of packed graphs, and each block's descent."""
+        graphs = {**graphs, "nodes": self.scaling(graphs["nodes"])}
+        if isinstance(self.network, GIN):
+            return self.network(graphs, self.typical_size), []
+        runs = self.network.descend(graphs, **options)
+        return self.network.decode(runs[-1].state, graphs), runs
+
+
+@dataclass(frozen=True, kw_only=True)
+class ETGraphs(Task):
+    """Classify graphs by cross-validation, beside GIN and the majority class. Without --data, on generated graphs."""
+
+    name = "et-graphs"
+    select = "accuracy"
+
+    steps: int = 300
+    """Optimiser updates. A larger number extends a finished run."""
+    batch_size: int = 32
+    """Graphs per update, for each fold."""
+    eval_every: int = 50
+    """Steps between scores on the validation graphs."""
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=5e-3))
+    model: GraphModel = field(default_factory=GraphModel)
+    folds: int = 10
+    """Stratified folds. Each is the test set once, and the next one is its validation set."""
+    degrees: bool = True
+    """Add each node's degree to its features."""
+    walks: int = 0
+    """Add this many return chances of a random walk to each node's features."""
+    label_smoothing: float = 0.05
+    """The share of each label that is spread over all classes."""
+    gin: bool = True
+    """Also train a GIN on the same folds and features."""
+    gin_learning_rate: float | None = None
+    """Its peak rate. By default the same as the Energy Transformer's."""
+    label_column: str | None = None
+    """In tables: the column of labels."""
+    ignore_columns: tuple[str, ...] = ()
+    """In tables: columns that are not features."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "folds", 3)
+        require_range(self, "walks", 0, 32)
+        require_range(self, "label_smoothing", 0, 1)
+        require_range(self, "gin_learning_rate", 0, above=True)
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        if self.data is None:
+            print("No --data was given, so the graphs are generated.", file=sys.stderr)
+            return generated_graphs()
+        data = open_graphs(self.data, label_column=self.label_column, ignore_columns=self.ignore_columns)
+        if facts is None:
+            return data
+        source = _graphs(data)
+        if unknown := sorted(set(data.classes) - set(facts["classes"])):
+            raise InputError(f"{self.data}: has the classes {', '.join(unknown[:8])}, which the model does not know.")
+        labels = np.array([facts["classes"].index(name) for name in data.classes])[source.labels]
+        graphs = features.aligned([source[i] for i in range(len(source))], source, facts, self.data)
+        graphs_as_trained: Any = Graphs(graphs, labels, facts["node_columns"], facts["edge_columns"])
+        return dataclasses.replace(data, splits={"train": graphs_as_trained}, classes=tuple(facts["classes"]))
+
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        source, examples = _graphs(data), self._examples(data)
+        if len(np.unique(source.labels)) < 2:
+            raise InputError("all the graphs have the same label, so there is nothing to learn")
+
+        def fold(train: np.ndarray, *held_out: np.ndarray) -> Fold:
+            seen = np.concatenate([examples[index]["nodes"][1:] for index in train])
+            validation, test = (at_most(Subset(examples, part), self.eval_examples) for part in held_out)
+            return Fold(Subset(examples, train), validation, test, features.moments(seen, source.continuous))
+
+        return [fold(*parts) for parts in stratified_folds(source.labels, self.folds, (self.seed,))]
+
+    def test_source(self, data: Dataset) -> Any:
+        return at_most(self._examples(data), self.eval_examples)
+
+    def describe(self, data: Dataset, fold: Fold) -> Facts:
+        source, examples = _graphs(data), fold.train.source
+        sizes = np.array([packing.sizes([example]) for example in examples])
+        return {
+            **features.columns_of(source),
+            "classes": list(data.classes),
+            "widths": [examples[0][name].shape[1] for name in ("nodes", "edges")],
+            "mean_size": sizes.mean(0).round(3).tolist(),
+            "size_deviation": sizes.std(0).round(3).tolist(),
+        }
+
+    def packer(self, facts: Facts) -> Packer:
+        def pack(hands: Sequence[Sequence[Any]], slots: int) -> Any:
+            shape = packing.shape_for(
+                list(map(packing.sizes, hands)), slots, facts["mean_size"], facts["size_deviation"]
+            )
+            labels = [[graph["label"] for graph in hand] + [0] * (slots - len(hand)) for hand in hands]
+            return {**packing.fill(hands, shape[0], shape[1], slots), "label": np.array(labels, np.int32)}
+
+        return pack
+
+    def build(self, facts: Facts, rngs: nnx.Rngs, mean: Any = 0.0, std: Any = 1.0) -> GraphClassifier:
+        model, (width, edge_width), classes = self.model, facts["widths"], len(facts["classes"])
+        network: GraphET | GIN
+        if model.kind == "gin":
+            network = GIN(width, edge_width, classes, model.dim, model.blocks, rngs)
+        else:
+            options: dict[str, Any] = {"positions": model.positions, "weighting": model.weighting}
+            network = GraphET(width, classes, model.build_blocks(rngs), edge_features=edge_width, **options, rngs=rngs)
+        return GraphClassifier(features.Scaling(width, mean, std), network, facts["mean_size"][0])
+
+    def loss(self, model: GraphClassifier, batch: Any, key: PRNGKeyArray) -> Array:
+        def logits_of(graphs: Packed, key: PRNGKeyArray) -> Array:
+            sign_key, noise_key = jax.random.split(key)
+            signs = jax.random.rademacher(sign_key, (len(graphs["cls"]), graphs["positions"].shape[1]))
+            flipped = {**graphs, "positions": graphs["positions"] * signs[graphs["graph"]]}
+            return model(flipped, **self.model.training_options(noise_key))[0]
+
+        logits = jax.vmap(logits_of)(batch, jax.random.split(key, len(batch["label"])))
+        targets = optax.smooth_labels(jax.nn.one_hot(batch["label"], logits.shape[-1]), self.label_smoothing)
+        return jnp.mean(optax.softmax_cross_entropy(logits, targets), where=batch["graph_mask"])
+
+    def score(self, model: GraphClassifier, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
+        logits, runs = jax.vmap(model)(batch)
+        return {"accuracy": logits.argmax(-1) == batch["label"], "descents": runs}
+
+    def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
+        train, test = ([source[i]["label"] for i in range(len(source))] for source in (fold.train, fold.test))
+        return {"majority": {"accuracy": float(np.mean(test == np.bincount(train).argmax()))}}
+
+    def rivals(self) -> Mapping[str, Task]:
+        if not self.gin or self.model.kind != "et":
+            return {}
+        rate = self.gin_learning_rate or self.optimizer.learning_rate
+        model = dataclasses.replace(self.model, kind="gin", positions=0)
+        return {
+            "gin": dataclasses.replace(
+                self, model=model, optimizer=dataclasses.replace(self.optimizer, learning_rate=rate)
+            )
+        }
+
+    def figures(self, model: GraphClassifier, fold: Fold) -> Mapping[str, "Figure"]:
+        from energy_models.tasks.et_graphs import figures
+
+        return figures.of_classifier(model, fold.test) if isinstance(model.network, GraphET) else {}
+
+    def prepare(self, graph: Graph) -> Graph:
+        """The graph with the features that this task adds, ready for `pack_graphs` and a trained model."""
+        return dataclasses.replace(graph, nodes=features.enriched(graph, self.degrees, self.walks))
+
+    def _examples(self, data: Dataset) -> list[dict[str, Any]]:
+        source = _graphs(data)
+        return [
+            {**packing.with_cls(self.prepare(source[index]), self.model.positions), "label": label}
+            for index, label in enumerate(source.labels)
+        ]
+
+
+def _graphs(data: Dataset) -> Graphs:
+    source = data.splits["train"]
+    if not isinstance(source, Graphs):
+        raise InputError("et-graphs needs graphs: a path, an energy_models.data.Graphs, or the result of open_graphs")
+    return source

@@ -1,0 +1,62 @@
+"""Node features as the models get them: the data's own, what the structure adds, and their scaling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from energy_models.data.graphs.positions import return_chances
+from energy_models.data.graphs.structures import Graph
+from energy_models.errors import InputError
+from energy_models.training.task import Facts
+
+_LARGEST_DEVIATION = 5.0
+
+
+def enriched(graph: Graph, degrees: bool, walks: int) -> Float[np.ndarray, "n F"]:
+    """The nodes' features, then log(1 + degree), which a softmax cannot count, then the walks' return chances."""
+    count = len(graph.nodes)
+    degree = np.log1p(np.bincount(graph.receivers, minlength=count))[:, None]
+    chances = [return_chances(graph.senders, graph.receivers, count, walks)] if walks else []
+    return np.hstack([graph.nodes, *[degree] * degrees, *chances], dtype=np.float32)
+
+
+def moments(nodes: Float[np.ndarray, "n F"], continuous: Bool[np.ndarray, " own"]) -> dict[str, np.ndarray]:
+    """The mean and deviation for `Scaling`. One-hot columns stay as they are, and a constant one is switched off."""
+    scaled = np.pad(continuous, (0, nodes.shape[1] - len(continuous)), constant_values=True)
+    values = np.arcsinh(nodes, dtype=float)
+    std = np.where(np.ptp(values, axis=0) > 0, values.std(0), np.inf)
+    return {"mean": np.where(scaled, values.mean(0), 0), "std": np.where(scaled, std, np.arcsinh(1))}
+
+
+class Scaling(nnx.Module):
+    """(asinh(x) − mean) / std, cut off at 5 deviations. asinh tames counts that run into the thousands."""
+
+    def __init__(self, features: int, mean: Any, std: Any) -> None:
+        self.mean, self.std = (nnx.Variable(jnp.broadcast_to(jnp.float32(value), features)) for value in (mean, std))
+
+    def __call__(self, nodes: Float[Array, "N F"]) -> Float[Array, "N F"]:
+        scaled = (jnp.arcsinh(nodes) - self.mean[...]) / self.std[...]
+        return jnp.clip(scaled, -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
+
+
+def columns_of(source: Any) -> Facts:
+    """What a trained model must remember of its data's features."""
+    return {"node_columns": list(source.node_columns), "edge_columns": list(source.edge_columns)}
+
+
+def aligned(graphs: Sequence[Graph], source: Any, facts: Facts, name: object) -> list[Graph]:
+    """Graphs with the columns that a model was trained on. A category that either side lacks is all zeros."""
+
+    def chooser(kind: str) -> Float[np.ndarray, "theirs ours"]:
+        theirs, ours = getattr(source, f"{kind}_columns"), facts[f"{kind}_columns"]
+        families = {column.partition("=")[0] for column in theirs}
+        if missing := [column for column in ours if column.partition("=")[0] not in families]:
+            raise InputError(f"{name}: lacks the {kind} features {', '.join(missing[:8])}, which the model needs.")
+        return np.equal.outer(np.array(theirs, str), np.array(ours, str)).astype(np.float32)
+
+    nodes, edges = chooser("node"), chooser("edge")
+    return [Graph(graph.nodes @ nodes, graph.senders, graph.receivers, graph.edges @ edges) for graph in graphs]

@@ -1,0 +1,63 @@
+"""A model's energy and error as detectors of images unlike those it was trained on."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from energy_models.data import Dataset, Subset
+from energy_models.data.batches import chunks
+from energy_models.errors import InputError
+from energy_models.nn import ImageCompleter
+from energy_models.tasks.scores import roc_auc
+from energy_models.training.scoring import example_keys
+from energy_models.training.settings import unknown
+
+
+def require_classes(data: Dataset, names: Sequence[str]) -> None:
+    """Refuse a name that is not one of the data's classes."""
+    if names and not data.classes:
+        raise InputError("held_out_classes needs data whose classes have names")
+    for name in names:
+        if name not in data.classes:
+            raise unknown("class", name, data.classes)
+
+
+def without_classes(data: Dataset, names: Sequence[str]) -> tuple[Dataset, Subset | None]:
+    """The data without these classes, and their own test images, or all of them if there is no test split."""
+    held_out = [label for label, name in enumerate(data.classes) if name in names]
+    if not held_out:
+        return data, None
+    kept, unseen = {}, None
+    for name, source in data.splits.items():
+        hidden = np.isin([int(source[index].get("label", -1)) for index in range(len(source))], held_out)
+        kept[name] = Subset(source, np.flatnonzero(~hidden))
+        if hidden.any() and name != "validation":
+            unseen = Subset(source, np.flatnonzero(hidden))
+    return dataclasses.replace(data, splits=kept), unseen  # type: ignore[arg-type]
+
+
+def scores(
+    score: Callable[..., dict[str, Any]], model: ImageCompleter, source: Any, size: int
+) -> dict[str, np.ndarray]:
+    """Each image's completion error and, if the model has one, its final energy."""
+
+    @jax.jit
+    def of_batch(model: ImageCompleter, batch: Any, places: jax.Array) -> dict[str, jax.Array]:
+        values = score(model, batch, example_keys(places))
+        energy = {"energy": values["descent"].energy[:, -1]} if "descent" in values else {}
+        return {**energy, "completion_error": values["masked_mse"]}
+
+    places = np.split(np.arange(len(source)), range(size, len(source), size))
+    parts = [of_batch(model, batch, at) for batch, at in zip(chunks(source, size), places, strict=True)]
+    return jax.tree.map(lambda *values: np.concatenate(values), *parts)
+
+
+def detection(familiar: Mapping[str, np.ndarray], unfamiliar: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """The AUC of each score, a high one being taken for unfamiliar. Below 0.5, the score points the wrong way."""
+    counts = [len(next(iter(values.values()))) for values in (familiar, unfamiliar)]
+    labels = np.repeat([0, 1], counts)
+    aucs = {f"{name}_auc": roc_auc(np.concatenate([familiar[name], unfamiliar[name]]), labels) for name in familiar}
+    return {"examples": counts[1], **aucs}

@@ -1,0 +1,1 @@
+"""The task `et-text`: modelling text, character by character."""

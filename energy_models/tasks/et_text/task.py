@@ -1,0 +1,250 @@
+"""The task `et-text`: settings, model, loss and scores."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from energy_models.core.backtracking import Backtracking
+from energy_models.data import Dataset, characters
+from energy_models.data.batches import at_most, chunks
+from energy_models.data.characters import Windows
+from energy_models.errors import InputError
+from energy_models.nn import CausalET, ETBlock, LanguageModel, Transformer, random_patch_mask
+from energy_models.nn.language import Reading
+from energy_models.tasks.et_text import ngrams
+from energy_models.tasks.et_text.writing import CharacterModel
+from energy_models.training.optimizer import AdamW
+from energy_models.training.scoring import example_keys
+from energy_models.training.settings import require_range
+from energy_models.training.task import Facts, Fold, Scores, Task
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MAX_ALPHABET = 10_000
+
+
+@dataclass(frozen=True)
+class TextModel:
+    """The model."""
+
+    kind: Literal["et", "transformer"] = "et"
+    """An Energy Transformer, or an ordinary one with the same embedding, positions and read-out."""
+    dim: int = 128
+    """The width of a token."""
+    heads: int = 8
+    """Attention heads."""
+    head_dim: int = 16
+    """The width of a head."""
+    memories: int = 384
+    """Each ET block's memories, or the width of a Transformer's MLP."""
+    blocks: int = 4
+    """A causal ET's blocks, or a Transformer's layers. A masked ET has one energy, and so one block."""
+    rounds: int = 1
+    """How often each causal block refreshes its keys."""
+    steps: int = 1
+    """Descent steps in each round."""
+    step: float = 1.0
+    """The size of a descent step, or of the first one with backtracking."""
+    backtracking: bool = False
+    """Search for each step's size. Only a masked ET's energy could rise without it."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type of the body's matrix products. Parameters and energies stay in float32."""
+    recompute: bool = False
+    """Recompute each step in the backward pass, to save memory."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "dim heads head_dim memories blocks rounds steps", 1, prefix="model.")
+        require_range(self, "step", 0, above=True, prefix="model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ETText(Task):
+    """Model text character by character, beside n-grams and a Transformer. Without --data, on Python's manual."""
+
+    name = "et-text"
+    select = "-bits_per_char"
+
+    steps: int = 1000
+    """Optimiser updates. A larger number extends a finished run."""
+    batch_size: int = 16
+    """Stretches of text per update."""
+    eval_examples: int = 0
+    """The most validation and test stretches to score; 0 for all."""
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=6e-3, weight_decay=0.1))
+    model: TextModel = field(default_factory=TextModel)
+    context: int = 64
+    """The characters that attention sees."""
+    masked: bool = False
+    """Predict hidden characters from both sides, with one energy for all tokens, instead of the next character."""
+    hidden: float = 0.15
+    """The share of the characters that a masked model does not see."""
+    transformer: bool = True
+    """Also train a Transformer with as many parameters."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "context", 2)
+        require_range(self, "hidden", 0, 1, above=True)
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        if self.data is None:
+            print("No --data was given, so the text is Python's own manual.", file=sys.stderr)
+        data = characters.python_manual() if self.data is None else characters.open_text(self.data)
+        if facts is None:
+            return data
+        renumbered: Any = characters.encode("".join(data.classes), facts["alphabet"], str(self.data))
+        symbols = renumbered[data.splits["train"]]
+        return dataclasses.replace(data, splits={"train": symbols}, classes=tuple(facts["alphabet"]))
+
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        """The last tenth is for testing, and the twentieth before it for validation."""
+        symbols = self._symbols(data, least=2 * self._stretch + 20)
+        validation, test = len(symbols) * 17 // 20, len(symbols) * 9 // 10
+        held_out = (self._scored(symbols[:test], validation), self._scored(symbols, test))
+        return [Fold(Windows(symbols[:validation], self._stretch), *held_out)]
+
+    def test_source(self, data: Dataset) -> Any:
+        return self._scored(self._symbols(data, least=self._stretch), 0 if self.masked else 1)
+
+    def describe(self, data: Dataset, fold: Fold) -> Facts:
+        if len(data.classes) > _MAX_ALPHABET:
+            raise InputError(f"the text has {len(data.classes):,} distinct characters; the limit is {_MAX_ALPHABET:,}")
+        return {"alphabet": "".join(data.classes)}
+
+    def build(self, facts: Facts, rngs: nnx.Rngs) -> CharacterModel:
+        model = self.model
+        sizes = (model.dim, model.heads, model.head_dim, model.memories)
+        options: dict[str, Any] = {"relative": True, "dtype": model.dtype, "rngs": rngs}
+
+        def block() -> ETBlock:
+            step = Backtracking(model.step) if model.backtracking else model.step
+            return ETBlock(*sizes, steps=model.steps, step=step, learn_beta=True, recompute=model.recompute, **options)
+
+        body: Any
+        if model.kind == "transformer":
+            body = Transformer(*sizes, depth=model.blocks, **options)
+        else:
+            body = block() if self.masked else CausalET([block() for _ in range(model.blocks)], rounds=model.rounds)
+        return CharacterModel(facts["alphabet"], body, self.context, self.masked, rngs)
+
+    def loss(self, model: LanguageModel, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
+        reading, targets, scored = self._predict(model, batch, jax.random.split(key, len(batch["symbols"])))
+        nats = optax.softmax_cross_entropy_with_integer_labels(reading.logits, targets)
+        # A causal round cannot rise, and its last energy would cost a further evaluation: only scoring checks it.
+        return nats.mean(where=scored), {"descents": reading.descents} if self.masked else {}
+
+    def score(self, model: LanguageModel, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
+        reading, targets, scored = self._predict(model, batch, keys)
+        nats = optax.softmax_cross_entropy_with_integer_labels(reading.logits, targets)
+        return {
+            "bits": nats.sum(-1, where=scored) / math.log(2),
+            "correct": (reading.logits.argmax(-1) == targets).sum(-1, where=scored),
+            "characters": scored.sum(-1),
+            "descents": reading.descents,
+        }
+
+    def summarise(self, values: Mapping[str, np.ndarray]) -> Scores:
+        bits, correct, count = (float(np.sum(values[name], dtype=float)) for name in ("bits", "correct", "characters"))
+        return {"bits_per_char": bits / count, "accuracy": correct / count} if count else {"bits_per_char": math.nan}
+
+    def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
+        if self.model.kind != "et":
+            return {}
+        vocabulary, counted = len(facts["alphabet"]), len(fold.train.symbols)
+        if self.masked:
+            return self._masked_baselines(fold, vocabulary)
+        test = getattr(fold.test, "source", fold.test)
+        bits = ngrams.kneser_ney_bits(test.symbols, counted, vocabulary)
+        order = 1 + int(bits[:, : test.start - counted].mean(1).argmin())
+        stretches = getattr(fold.test, "indices", np.arange(len(test)))
+        bits = bits[:, test.start - counted :]
+        means = bits[:, np.isin(np.arange(bits.shape[1]) // test.stride, stretches)].mean(1).tolist()
+        return {"3_gram": {"bits_per_char": means[2]}, "best_n_gram": {"bits_per_char": means[order - 1], "n": order}}
+
+    def rivals(self) -> Mapping[str, Task]:
+        if not self.transformer or self.model.kind != "et":
+            return {}
+        return {"transformer": dataclasses.replace(self, model=self._equal_transformer())}
+
+    def figures(self, model: LanguageModel, fold: Fold) -> Mapping[str, "Figure"]:
+        from energy_models.tasks.panels import by_stage, total_and_terms
+
+        batch = next(chunks(fold.test, 8))
+        reading = jax.jit(self._predict)(model, batch, example_keys(np.arange(len(batch["symbols"]))))[0]
+        if not reading.descents:
+            return {}
+        if self.masked:
+            return {"energy": total_and_terms(reading.descents[0], "stretches of test text")}
+        caption = (
+            "Each character's own energy, in a stretch of test text. Each round has new keys, and so a new energy."
+        )
+        return {"energy": by_stage(jax.tree.map(lambda values: values[0], reading.descents), "round", caption)}
+
+    @property
+    def _stretch(self) -> int:
+        return self.context + (not self.masked)
+
+    def _scored(self, symbols: characters.Symbols, start: int) -> Any:
+        # A causal stretch scores only its second half, so that every character has half a context or more.
+        stride = self.context if self.masked else self.context // 2
+        return at_most(Windows(symbols, self._stretch, start, stride), self.eval_examples)
+
+    def _symbols(self, data: Dataset, least: int) -> characters.Symbols:
+        symbols: Any = data.splits["train"]
+        if data.kind != "text":
+            raise InputError("et-text needs text: a file's path, or the result of energy_models.data.open_text")
+        if len(symbols) < least:
+            raise InputError(f"the text has {len(symbols):,} characters; a context of {self.context} needs {least}")
+        return symbols
+
+    def _hide(self, keys: PRNGKeyArray) -> Bool[Array, "B N"]:
+        count = max(round(self.hidden * self.context), 1)
+        return jax.vmap(lambda key: random_patch_mask(key, self.context, count))(keys)
+
+    def _predict(self, model: LanguageModel, batch: Any, keys: PRNGKeyArray) -> tuple[Reading, Array, Array]:
+        """The readings, the symbols that their logits predict, and which of those count."""
+        symbols, scored = jnp.asarray(batch["symbols"]), batch["scored"]
+        if not self.masked:
+            return jax.vmap(model.read)(symbols[:, :-1]), symbols[:, 1:], scored[:, 1:]
+        hidden = self._hide(keys)
+        return jax.vmap(model.read)(symbols, hidden), symbols, scored & hidden
+
+    def _masked_baselines(self, fold: Fold, vocabulary: int) -> dict[str, Scores]:
+        """A character's frequency, and naive Bayes on whichever of its two neighbours are visible."""
+        alone, after, before = map(np.log, ngrams.neighbour_probabilities(fold.train.symbols, vocabulary))
+        batch = next(chunks(fold.test, len(fold.test)))
+        hidden = np.asarray(self._hide(example_keys(np.arange(len(fold.test)))))
+        symbols, (rows, places) = np.pad(batch["symbols"], [(0, 0), (1, 1)]), np.nonzero(hidden & batch["scored"])
+        visible, targets = np.pad(~hidden, [(0, 0), (1, 1)]), symbols[rows, places + 1]
+        evidence = sum(
+            visible[rows, places + side, None] * (given[symbols[rows, places + side]] - alone)
+            for side, given in ((0, after), (2, before))
+        )
+
+        def scores(logits: Any) -> Scores:
+            bits = optax.softmax_cross_entropy_with_integer_labels(logits, targets) / math.log(2)
+            return self.summarise({"bits": bits, "correct": logits.argmax(-1) == targets, "characters": len(targets)})  # type: ignore[dict-item]
+
+        return {"frequency": scores(alone + 0 * evidence), "neighbours": scores(alone + evidence)}
+
+    def _equal_transformer(self) -> TextModel:
+        """As many layers as leave the MLP at least twice the tokens' width, with that MLP sized to match."""
+        model, dim = self.model, self.model.dim
+        width = model.heads * model.head_dim
+        block = (2 * width + model.memories + 1) * dim + model.heads + 1
+        budget = (1 if self.masked else model.blocks) * block - 2 * dim
+        without_mlp, per_unit = 4 * dim * width + 3 * width + 6 * dim, 2 * dim + 1
+        layers = max(budget // (without_mlp + 2 * dim * per_unit), 1)
+        hidden = max(round((budget / layers - without_mlp) / per_unit), 1)
+        return dataclasses.replace(model, kind="transformer", blocks=layers, memories=hidden)

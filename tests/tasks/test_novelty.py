@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+import energy_models as em
+from energy_models.tasks import ETImages, ImageModel
+from energy_models.tasks.et_images import novelty
+
+
+@pytest.fixture
+def data(tmp_path, rng):
+    """Plain images of class 0, and noise of class 1."""
+    labels = np.arange(200) % 2
+    images = np.where(labels[:, None, None], rng.random((200, 4, 4)), rng.random((200, 1, 1)))
+    np.savez(tmp_path / "images.npz", images=(255 * images).astype(np.uint8), labels=labels)
+    np.save(tmp_path / "other.npy", (255 * rng.integers(0, 2, (9, 4, 4))).astype(np.uint8))
+    return tmp_path / "images.npz"
+
+
+def test_held_out_classes_and_other_data_are_detected(data, tmp_path):
+    model = ImageModel(patch_size=2, dim=8, heads=2, memories=8, steps=2)
+    task = ETImages(
+        data=str(data), steps=80, model=model, held_out_classes=("1",), other_data=str(tmp_path / "other.npy")
+    )
+    (fold,) = task.split(task.open_data())
+    assert {int(part[i]["label"]) for part in (fold.train, fold.validation, fold.test) for i in range(len(part))} == {0}
+    found = em.fit(task, out=tmp_path / "run").results["out_of_distribution"]
+    assert [found[name]["examples"] for name in ("held_out_classes", "other_data")] == [100, 9]
+    assert found["other_data"]["completion_error_auc"] > 0.9
+    assert found["held_out_classes"].keys() >= {"energy_auc", "linear_gaussian_auc"}
+
+
+def test_a_high_score_means_unfamiliar():
+    found = novelty.detection({"a": np.array([0, 1]), "b": np.array([5, 6])}, {"a": np.array([2]), "b": np.array([2])})
+    assert found == {"examples": 1, "a_auc": 1.0, "b_auc": 0.0}
+
+
+def test_mistakes_show_before_training(data, tmp_path):
+    for settings, cause in (
+        ({"held_out_classes": ("cat",)}, "unknown class cat"),
+        ({"other_data": "nowhere"}, "no such"),
+    ):
+        with pytest.raises(em.InputError, match=cause):
+            em.fit(ETImages(**settings), data, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
