@@ -56,11 +56,16 @@ class GraphClassifier(nnx.Module):
 
     def __call__(self, graphs: Packed, **options: Any) -> tuple[Float[Array, "G classes"], list[Descent]]:
         """The logits of packed graphs, and each block's descent."""
-        graphs = {**graphs, "nodes": self.scaling(graphs["nodes"])}
         if isinstance(self.network, GIN):
-            return self.network(graphs, self.typical_size), []
-        runs = self.network.descend(graphs, **options)
+            return self.of_packs(jax.tree.map(lambda values: values[None], graphs))[0][0], []
+        runs = self.network.descend({**graphs, "nodes": self.scaling(graphs["nodes"])}, **options)
         return self.network.decode(runs[-1].state, graphs), runs
+
+    def of_packs(self, packs: Packed) -> tuple[Float[Array, "P G classes"], list[Descent]]:
+        """The same for a stack of packs."""
+        if isinstance(self.network, GIN):
+            return self.network({**packs, "nodes": self.scaling(packs["nodes"])}, self.typical_size), []
+        return jax.vmap(self)(packs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +87,7 @@ class ETGraphs(Task):
     """Stratified folds. Each is the test set once, and the next one is its validation set."""
     degrees: bool = True
     """Add each node's degree to its features."""
-    walks: int = 0
+    walks: int = 8
     """Add this many return chances of a random walk to each node's features."""
     label_smoothing: float = 0.05
     """The share of each label that is spread over all classes."""
@@ -170,12 +175,13 @@ class ETGraphs(Task):
             flipped = {**graphs, "positions": graphs["positions"] * signs[graphs["graph"]]}
             return model(flipped, **self.model.training_options(noise_key))[0]
 
-        logits = jax.vmap(logits_of)(batch, jax.random.split(key, len(batch["label"])))
+        keys = jax.random.split(key, len(batch["label"]))
+        logits = model.of_packs(batch)[0] if self.model.kind == "gin" else jax.vmap(logits_of)(batch, keys)
         targets = optax.smooth_labels(jax.nn.one_hot(batch["label"], logits.shape[-1]), self.label_smoothing)
         return jnp.mean(optax.softmax_cross_entropy(logits, targets), where=batch["graph_mask"])
 
     def score(self, model: GraphClassifier, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
-        logits, runs = jax.vmap(model)(batch)
+        logits, runs = model.of_packs(batch)
         return {"accuracy": logits.argmax(-1) == batch["label"], "descents": runs}
 
     def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
