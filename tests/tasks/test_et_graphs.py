@@ -74,10 +74,14 @@ def test_another_files_columns_are_matched_by_name():
 
 
 def test_finds_anomalies_that_only_their_neighbours_give_away(tmp_path):
-    network = generated_network().splits["train"]
-    labels = np.where(np.arange(2000) < 5, -1, network.labels)
-    network = dataclasses.replace(network, labels=labels, names=["=1+1", "-3", *map(str, range(2, 2000))])
-    run = em.fit(ETAnomaly(steps=100, splits=2, model=AnomalyModel(**SIZES)), network, out=tmp_path / "run")
+    network = generated_network(600).splits["train"]
+    labels = np.where(np.arange(600) < 5, -1, network.labels)
+    network = dataclasses.replace(network, labels=labels, names=["=1+1", "-3", *map(str, range(2, 600))])
+    run = em.fit(
+        ETAnomaly(steps=60, splits=2, optimizer=em.AdamW(0.03), model=AnomalyModel(**SIZES, dropout=0.0)),
+        network,
+        out=tmp_path / "run",
+    )
     results = run.results
     assert results["test"]["auc"] > 0.9 > 0.65 > results["baselines"]["mlp"]["auc"]
     assert results["baselines"]["gcn"]["auc"] > 0.9

@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import itertools
 import json
 
@@ -43,9 +44,10 @@ def test_each_held_out_symbol_is_scored_once(size, start, stride):
 
 
 def test_training_never_sees_the_held_out_text(text):
-    (fold,) = ETText(**SMALL).split(open_text(text))
-    assert len(fold.train.symbols) == fold.validation.start < fold.test.start == len(TEXT) * 9 // 10
-    assert len(fold.validation.symbols) == fold.test.start
+    (fold,) = ETText(**SMALL).split(dataclasses.replace(open_text(text), splits={"train": np.arange(1000)}))
+    train, validation, test = (part.take(np.arange(len(part))) for part in (fold.train, fold.validation, fold.test))
+    assert (train["symbols"].min(), train["symbols"].max(), validation["symbols"].max()) == (20, 899, 19)
+    assert test["symbols"][test["scored"]].tolist() == list(range(900, 1000))
 
 
 def test_kneser_ney_is_a_distribution_and_equals_its_formula(rng):

@@ -12,14 +12,14 @@ def data(tmp_path, rng):
     labels = np.arange(200) % 2
     images = np.where(labels[:, None, None], rng.random((200, 4, 4)), rng.random((200, 1, 1)))
     np.savez(tmp_path / "images.npz", images=(255 * images).astype(np.uint8), labels=labels)
-    np.save(tmp_path / "other.npy", (255 * rng.integers(0, 2, (9, 4, 4))).astype(np.uint8))
+    np.savez(tmp_path / "other.npz", images=(255 * rng.integers(0, 2, (9, 4, 4))).astype(np.uint8))
     return tmp_path / "images.npz"
 
 
 def test_held_out_classes_and_other_data_are_detected(data, tmp_path):
     model = ImageModel(patch_size=2, dim=8, heads=2, memories=8, steps=2)
     task = ETImages(
-        data=str(data), steps=80, model=model, held_out_classes=("1",), other_data=str(tmp_path / "other.npy")
+        data=str(data), steps=80, model=model, held_out_classes=("1",), other_data=str(tmp_path / "other.npz")
     )
     (fold,) = task.split(task.open_data())
     assert {int(part[i]["label"]) for part in (fold.train, fold.validation, fold.test) for i in range(len(part))} == {0}

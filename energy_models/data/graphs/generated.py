@@ -28,15 +28,15 @@ def generated_graphs() -> Dataset:
     return graphs_dataset(Graphs(graphs, labels, columns), ("ring", "clique"))
 
 
-def generated_network() -> Dataset:
-    """2,000 nodes in four communities, each with its own typical features. 160 have those of another community.
+def generated_network(count: int = 2000) -> Dataset:
+    """Nodes in four communities, each with its own typical features. 8% have those of another community.
 
     An anomaly's features and its degree are distributed as any node's are. Only its neighbours give it away.
     """
     rng = np.random.default_rng(0)
-    count, communities, width = 2000, 4, 16
+    communities, width = 4, 16
     community = np.arange(count) % communities
-    labels = rng.permutation(np.arange(count) < 160)
+    labels = rng.permutation(np.arange(count) < 0.08 * count)
     looks_like = (community + labels * rng.integers(1, communities, count)) % communities
     nodes = rng.normal(size=(communities, width))[looks_like] + 0.5 * rng.normal(size=(count, width))
     senders = np.repeat(np.arange(count), 5)

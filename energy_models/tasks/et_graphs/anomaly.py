@@ -44,10 +44,10 @@ class AnomalyModel(Stack):
     """An Energy Transformer, or a baseline with the same embedding and read-out."""
     heads: int = 2
     """Attention heads."""
-    blocks: int = 1
+    head_dim: int = 8
+    """The width of a head."""
+    blocks: int = 2
     """Blocks, each with its own energy. A baseline has a layer for each step of each block."""
-    steps: int = 2
-    """Descent steps in each block."""
     dropout: float = 0.2
     """In training, the share of the embedding's and the read-out's units that are dropped. The descent has none."""
 
@@ -103,11 +103,11 @@ class ETAnomaly(Task):
     name = "et-anomaly"
     select = "auc"
 
-    steps: int = 200
+    steps: int = 150
     """Optimiser updates, each on the whole graph. A larger number extends a finished run."""
     batch_size: int = 1
     """An example is the whole graph."""
-    eval_every: int = 20
+    eval_every: int = 15
     """Steps between scores on the validation nodes."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=1e-2))
     model: AnomalyModel = field(default_factory=AnomalyModel)

@@ -108,14 +108,14 @@ class ETText(Task):
         return dataclasses.replace(data, splits={"train": symbols}, classes=tuple(facts["alphabet"]))
 
     def split(self, data: Dataset) -> Sequence[Fold]:
-        """The last tenth is for testing, and the twentieth before it for validation."""
-        symbols = self._symbols(data, least=2 * self._stretch + 20)
-        validation, test = len(symbols) * 17 // 20, len(symbols) * 9 // 10
-        held_out = (self._scored(symbols[:test], validation), self._scored(symbols, test))
-        return [Fold(Windows(symbols[:validation], self._stretch), *held_out)]
+        """The last tenth is for testing, and the first fiftieth, or one stretch, for validation."""
+        symbols = self._symbols(data, least=3 * self._stretch)
+        validation, test = max(len(symbols) // 50, self._stretch), len(symbols) * 9 // 10
+        held_out = (self._scored(symbols[:validation], self._first_scored), self._scored(symbols, test))
+        return [Fold(Windows(symbols[validation:test], self._stretch), *held_out)]
 
     def test_source(self, data: Dataset) -> Any:
-        return self._scored(self._symbols(data, least=self._stretch), 0 if self.masked else 1)
+        return self._scored(self._symbols(data, least=self._stretch), self._first_scored)
 
     def describe(self, data: Dataset, fold: Fold) -> Facts:
         if len(data.classes) > _MAX_ALPHABET:
@@ -164,11 +164,10 @@ class ETText(Task):
         vocabulary, counted = len(facts["alphabet"]), len(fold.train.symbols)
         if self.masked:
             return self._masked_baselines(fold, vocabulary)
-        test = getattr(fold.test, "source", fold.test)
-        bits = ngrams.kneser_ney_bits(test.symbols, counted, vocabulary)
-        order = 1 + int(bits[:, : test.start - counted].mean(1).argmin())
-        stretches = getattr(fold.test, "indices", np.arange(len(test)))
-        bits = bits[:, test.start - counted :]
+        validation, test = (getattr(source, "source", source) for source in (fold.validation, fold.test))
+        text = np.concatenate([fold.train.symbols, test.symbols[test.start :], validation.symbols])
+        bits, choosing = np.split(ngrams.kneser_ney_bits(text, counted, vocabulary), [-len(validation.symbols)], 1)
+        order, stretches = 1 + int(choosing.mean(1).argmin()), getattr(fold.test, "indices", np.arange(len(test)))
         means = bits[:, np.isin(np.arange(bits.shape[1]) // test.stride, stretches)].mean(1).tolist()
         return {"3_gram": {"bits_per_char": means[2]}, "best_n_gram": {"bits_per_char": means[order - 1], "n": order}}
 
@@ -194,6 +193,10 @@ class ETText(Task):
     @property
     def _stretch(self) -> int:
         return self.context + (not self.masked)
+
+    @property
+    def _first_scored(self) -> int:
+        return 0 if self.masked else 1
 
     def _scored(self, symbols: characters.Symbols, start: int) -> Any:
         # A causal stretch scores only its second half, so that every character has half a context or more.
