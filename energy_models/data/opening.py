@@ -121,12 +121,18 @@ def _open_file(blob: Blob, size: Size | None, channels: int | None) -> Dataset:
     if layout := layouts.in_file(blob):
         raise _HoldsGraphs(blob.name, layout)
     start = blob.read(0, tables.HEAD_BYTES)
-    if matlab.is_matlab(start) or tables.is_table(start):
+    if matlab.is_matlab(start) or (tables.is_table(start) and not _is_prose(start)):
         what = "a MATLAB or HDF5 file" if matlab.is_matlab(start) else "a table"
         raise _HoldsBags(f"{blob.name}: is {what}, not images. Bags are for open_bags and the tasks on bags.")
     if decoding.has_image_signature(head):
         raise InputError(f"{blob.name}: is one picture. Give the folder that holds the pictures.")
     raise _UnknownFile(f"{blob.name}: is damaged, or is not {KNOWN_KINDS}.")
+
+
+def _is_prose(head: bytes) -> bool:
+    """Sentences have commas too, but a table of features has a digit in most of its lines."""
+    lines = [line for line in head.replace(b"\0", b"").splitlines() if line.strip(b" \t,;|")]
+    return len(lines) > 20 and 4 * sum(bool(re.search(rb"\d", line)) for line in lines) < len(lines)
 
 
 def _open_files(files: Files, size: Size | None, channels: int | None) -> Dataset:

@@ -62,7 +62,7 @@ def graph_attention(
         for w in (wq, wk)
     )
     beta = as_betas(beta, heads, q)
-    scores = edge_dot(q, k.astype(q.dtype), receivers, senders) * beta
+    scores = edge_dot(q * beta[:, None], k.astype(q.dtype), receivers, senders)
     if mixing is not None:
         require_shape("mixing", mixing, "H H", H=heads)
         scores = scores @ widen(mixing)

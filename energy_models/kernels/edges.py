@@ -54,15 +54,21 @@ def _over_chunks(
     return chunk(out, whole * size, rest) if rest else out
 
 
-def _dot(a: Nodes, b: Nodes, i: Ends, j: Ends, size: int) -> Array:
+def _dot(a: Nodes, b: Nodes, i: Ends, j: Ends, size: int, on_cpu: bool) -> Array:
+    nodes, heads, width = a.shape
+
     def body(out: Array, cut: Callable[[Array], Array], start: Any) -> Array:
-        products = jnp.sum(_rows(a, cut(i)) * _rows(b, cut(j)), axis=-1)
+        products = _rows(a.reshape(nodes, -1), cut(i)) * _rows(b.reshape(nodes, -1), cut(j))
+        if on_cpu:  # there a matrix product sums short rows three times as fast; an accelerator's would round
+            products = products @ jnp.eye(heads, dtype=a.dtype).repeat(width, 0)
+        else:
+            products = products.reshape(-1, heads, width).sum(-1)
         return jax.lax.dynamic_update_slice_in_dim(out, products, start, 0, allow_negative_indices=False)
 
     return _over_chunks(body, jnp.zeros((len(i), a.shape[1]), a.dtype), len(i), size)
 
 
-def _sum(w: Array, b: Nodes, i: Ends, j: Ends, size: int) -> Array:
+def _sum(w: Array, b: Nodes, i: Ends, j: Ends, size: int, on_cpu: bool) -> Array:
     def body(out: Array, cut: Callable[[Array], Array], start: Any) -> Array:
         parts = cut(w)[..., None] * _rows(b, cut(j))
         return out.at[cut(i)].add(parts, mode="promise_in_bounds", wrap_negative_indices=False)
@@ -74,7 +80,7 @@ def _batched(kernel: Callable[..., Array], on_cpu: bool, *arrays: Array) -> Arra
     """The kernel over any leading axes: in turn on a CPU, where that stays in the cache, and else at once."""
     *_, heads, width = arrays[1].shape
     numbers = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK * arrays[2].shape[-1] // max(arrays[2].size, 1)
-    apply: Any = functools.partial(kernel, size=max(numbers // (heads * width), 1))
+    apply: Any = functools.partial(kernel, size=max(numbers // (heads * width), 1), on_cpu=on_cpu)
     for _ in range(arrays[2].ndim - 1):
         apply = (
             functools.partial(lambda f, *rows: jax.lax.map(lambda row: f(*row), rows), apply)

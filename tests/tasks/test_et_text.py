@@ -14,7 +14,7 @@ from energy_models.data.characters import Windows, open_text
 from energy_models.tasks import ETText, TextModel
 from energy_models.tasks.et_text import ngrams
 
-TEXT = "the café's cat sat on the mat.\n" * 60
+TEXT = "the café's cat, sat on the mat\n" * 60
 SMALL = {"context": 12, "batch_size": 8, "model": TextModel(dim=16, heads=2, head_dim=8, memories=32, blocks=2)}
 
 
@@ -91,7 +91,7 @@ def test_learns_a_text_and_continues_it(text, tmp_path, capsys, monkeypatch):
     assert cli.main(["inspect", str(text)]) == 0
     assert json.loads(capsys.readouterr().out)["examples"] == len(TEXT)
 
-    (tmp_path / "fewer.txt").write_text("sat on the mat.\nthe ", encoding="utf-8")  # numbers its alphabet otherwise
+    (tmp_path / "fewer.txt").write_text("sat on the mat\nthe ", encoding="utf-8")  # numbers its alphabet otherwise
     assert run.evaluate(tmp_path / "fewer.txt")["test"]["accuracy"] > 0.7
     with pytest.raises(em.InputError, match="a context of 64 needs"):
         em.fit(ETText(), tmp_path / "fewer.txt", out=tmp_path / "short")
@@ -102,6 +102,6 @@ def test_a_masked_model_fills_in_blanks(text, tmp_path):
     run = em.fit(task, text, out=tmp_path / "run")
     scores = [run.results["test"], *(run.results["baselines"][name] for name in ("neighbours", "frequency"))]
     assert max(scores[0]["bits_per_char"], scores[1]["bits_per_char"]) < scores[2]["bits_per_char"] / 2
-    assert run.model.write("the caf_'s cat sat o_ the", temperature=0) == "the café's cat sat on the"
+    assert run.model.write("the caf_'s cat, sat o_ the", temperature=0) == "the café's cat, sat on the"
     with pytest.raises(em.InputError, match="fills in blanks"):
         run.model.write("the")
