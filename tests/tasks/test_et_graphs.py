@@ -30,7 +30,14 @@ def test_scores_equal_scikit_learns(rng):
 
 
 def test_cross_validates_beside_its_baselines(tmp_path):
-    task = ETGraphs(steps=60, batch_size=16, folds=3, walks=2, model=GraphModel(**SIZES, noise=0.02, positions=4))
+    task = ETGraphs(
+        steps=60,
+        batch_size=16,
+        folds=3,
+        walks=2,
+        optimizer=em.AdamW(0.01),
+        model=GraphModel(**SIZES, noise=0.02, positions=4),
+    )
     run = em.fit(task, out=tmp_path / "run")
     results = run.results
     assert min(results["test"]["accuracy"], results["baselines"]["gin"]["accuracy"]) > 0.9

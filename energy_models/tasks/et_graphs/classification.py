@@ -38,6 +38,8 @@ class GraphModel(Stack):
 
     kind: Literal["et", "gin"] = "et"
     """An Energy Transformer, or a graph isomorphism network."""
+    step: float = 0.3
+    """The size of a descent step."""
     positions: int = 15
     """Laplacian eigenvectors, whose signs are random in training."""
     weighting: Weighting = "none"
@@ -81,7 +83,7 @@ class ETGraphs(Task):
     """Graphs per update, for each fold."""
     eval_every: int = 50
     """Steps between scores on the validation graphs."""
-    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=5e-3))
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=2e-3))
     model: GraphModel = field(default_factory=GraphModel)
     folds: int = 10
     """Stratified folds. Each is the test set once, and the next one is its validation set."""
@@ -93,8 +95,6 @@ class ETGraphs(Task):
     """The share of each label that is spread over all classes."""
     gin: bool = True
     """Also train a GIN on the same folds and features."""
-    gin_learning_rate: float | None = None
-    """Its peak rate. By default the same as the Energy Transformer's."""
     label_column: str | None = None
     """In tables: the column of labels."""
     ignore_columns: tuple[str, ...] = ()
@@ -105,7 +105,6 @@ class ETGraphs(Task):
         require_range(self, "folds", 3)
         require_range(self, "walks", 0, 32)
         require_range(self, "label_smoothing", 0, 1)
-        require_range(self, "gin_learning_rate", 0, above=True)
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
         if self.data is None:
@@ -191,13 +190,7 @@ class ETGraphs(Task):
     def rivals(self) -> Mapping[str, Task]:
         if not self.gin or self.model.kind != "et":
             return {}
-        rate = self.gin_learning_rate or self.optimizer.learning_rate
-        model = dataclasses.replace(self.model, kind="gin", positions=0)
-        return {
-            "gin": dataclasses.replace(
-                self, model=model, optimizer=dataclasses.replace(self.optimizer, learning_rate=rate)
-            )
-        }
+        return {"gin": dataclasses.replace(self, model=dataclasses.replace(self.model, kind="gin", positions=0))}
 
     def figures(self, model: GraphClassifier, fold: Fold) -> Mapping[str, "Figure"]:
         from energy_models.tasks.et_graphs import figures
