@@ -1,5 +1,6 @@
 """Flax NNX modules. They own parameters, and leave the dynamics to `descend`."""
 
+from energy_models.nn.classifier import ImageClassifier
 from energy_models.nn.et_block import ETBlock
 from energy_models.nn.et_checkpoint import load_et_checkpoint
 from energy_models.nn.graphs import GraphBlock, GraphET
@@ -8,6 +9,7 @@ from energy_models.nn.images import ImageCompleter, ImageET
 from energy_models.nn.language import CausalET, LanguageModel
 from energy_models.nn.patches import patchify, random_patch_mask, unpatchify
 from energy_models.nn.transformer import Transformer
+from energy_models.nn.workspace import ImageWorkspace, Workspace, balance_loss
 
 __all__ = [
     "CausalET",
@@ -17,10 +19,14 @@ __all__ = [
     "HopfieldAssociation",
     "HopfieldLookup",
     "HopfieldPooling",
+    "ImageClassifier",
     "ImageCompleter",
     "ImageET",
+    "ImageWorkspace",
     "LanguageModel",
     "Transformer",
+    "Workspace",
+    "balance_loss",
     "load_et_checkpoint",
     "patchify",
     "random_patch_mask",

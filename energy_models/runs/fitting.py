@@ -113,19 +113,24 @@ def _conclude(
     }
     local = trainer.devices.to_local(weights)
     each_fold = [models.merge(models.pick(local, index)) for index in chosen]
-    model = each_fold[0]
 
     def write() -> None:
         trained = {name: (run.results or {})["test"] for name, run in rivals.items()}
+        if rivals:
+            results["baseline_costs"] = {name: _costs(run.results or {}) for name, run in rivals.items()}
         with jax.default_matmul_precision("highest"):
             results["baselines"] = baseline_results(task, folds, models.facts) | trained
-            results.update(task.study(model, folds[0]), timing=trainer.timing, environment=_environment())
+            results.update(task.study(each_fold, folds), timing=trainer.timing, environment=_environment())
             for name, text in task.files(each_fold, folds).items():
                 folder.write(name, text)
-            write_report(folder, task, results, task.figures(model, folds[0]))
+            write_report(folder, task, results, task.figures(each_fold[0], folds[0]))
         folder.write_json("results.json", results)
 
     on_first_host(write)
+
+
+def _costs(results: dict[str, Any]) -> dict[str, Any]:
+    return {name: results[name] for name in ("parameters", "flops") if name in results}
 
 
 def _environment() -> dict[str, Any]:

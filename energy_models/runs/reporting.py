@@ -22,7 +22,7 @@ _SHOWN_ELSEWHERE = {"format", "task", "test", "baselines", "descent", "folds"}
 
 def write_report(folder: RunFolder, task: Task, results: Mapping[str, Any], figures: Mapping[str, Figure]) -> None:
     """Write `figures/` and `report.html`."""
-    figures = {**figures, "training": _training_figure({folder.path.name: read_metrics(folder)})}
+    figures = {**figures, "training": _training_figure({folder.path.name: read_metrics(folder)}, task.curves)}
     pictures = {name: Picture(to_png(figure), str(figure.get_label() or name)) for name, figure in figures.items()}
     for name, picture in pictures.items():
         folder.write(f"figures/{name}.png", picture.png)
@@ -94,10 +94,13 @@ def _listing(title: str, values: Mapping[str, Any]) -> Table:
     return Table(title, {name: {"value": value} for name, value in values.items()})
 
 
-def _training_figure(metrics: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
+def _training_figure(metrics: Mapping[str, Sequence[Mapping[str, Any]]], curves: Sequence[str] = ()) -> Figure:
     scores = [name for rows in metrics.values() for row in rows[-1:] for name in row if name.startswith("validation_")]
-    names = ["loss", *scores[:1]]
-    figure = captioned("The training loss, and the score on validation data.", 4.5 * len(names), 3.4)
+    logged = [name for name in curves if any(name in rows[-1] for rows in metrics.values())]
+    names = ["loss", *scores[:1], *logged]
+    figure = captioned(
+        "Along the training: its loss, and the score on validation data.", min(4.5 * len(names), 13), 3.4
+    )
     for name, ax in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
         plot.training(metrics, name, ax=ax)
     return figure

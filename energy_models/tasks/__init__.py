@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from energy_models.tasks.classify.models import ClassifierModel
+    from energy_models.tasks.classify.task import Classify, SortOfClevr
     from energy_models.tasks.et_graphs.anomaly import AnomalyModel, ETAnomaly
     from energy_models.tasks.et_graphs.classification import ETGraphs, GraphModel
     from energy_models.tasks.et_images.task import ETImages, ImageModel
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AnomalyModel",
     "BagModel",
+    "ClassifierModel",
+    "Classify",
     "ETAnomaly",
     "ETGraphs",
     "ETImages",
@@ -20,6 +24,7 @@ __all__ = [
     "GraphModel",
     "HopfieldMIL",
     "ImageModel",
+    "SortOfClevr",
     "TextModel",
 ]
 
@@ -35,8 +40,12 @@ BUILT_IN = {
     "et-anomaly": _Entry("ETAnomaly", "an Energy Transformer finds the anomalous nodes of one graph"),
     "et-text": _Entry("ETText", "a causal or masked Energy Transformer models text, character by character"),
     "hopfield-mil": _Entry("HopfieldMIL", "Hopfield pooling classifies bags of instances, by cross-validation"),
+    "classify": _Entry("Classify", "a ViT, an Associative Transformer or an Energy Transformer classifies images"),
+    "sort-of-clevr": _Entry("SortOfClevr", "the same models answer questions about six coloured shapes"),
 }
 _HOMES = {
+    "classify.models": ("ClassifierModel",),
+    "classify.task": ("Classify", "SortOfClevr"),
     "et_graphs.anomaly": ("ETAnomaly", "AnomalyModel"),
     "et_graphs.classification": ("ETGraphs", "GraphModel"),
     "et_images.task": ("ETImages", "ImageModel"),

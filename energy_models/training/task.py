@@ -52,6 +52,8 @@ class Task:
     select: ClassVar[str | None] = None
     """A validation score to maximise, or with a leading "-" to minimise. The weights that were best
     by it are kept, and it picks among `candidates`. Without it the last weights are kept."""
+    curves: ClassVar[tuple[str, ...]] = ()
+    """Metrics of `loss` that the report draws beside it."""
 
     data: str | None = None
     """A path, or tfds:NAME."""
@@ -167,8 +169,8 @@ class Task:
         """Baselines that need training. Each gets the same data, and a run folder under `baselines/`."""
         return {}
 
-    def study(self, model: Any, fold: Fold) -> Mapping[str, Any]:
-        """Further entries for `results.json`, from the first fold's model."""
+    def study(self, models: Sequence[Any], folds: Sequence[Fold]) -> Mapping[str, Any]:
+        """Further entries for `results.json`, from every fold's model."""
         return {}
 
     def files(self, models: Sequence[Any], folds: Sequence[Fold]) -> Mapping[str, str]:

@@ -26,7 +26,7 @@ def stand_in(task):
     if task.data is None:
         return task.open_data()
     side = task.image_size or 32
-    return as_dataset({"image": np.random.default_rng(0).random((4, side, side, 3), np.float32)})
+    return as_dataset({"image": np.random.default_rng(0).random((4, side, side, 3), np.float32), "label": np.arange(4)})
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 from energy_models.data import take
 from energy_models.data.batches import at_most, chunks
-from energy_models.tasks.et_images.pictures import as_images
+from energy_models.tasks.images import as_images
 from energy_models.training.task import Fold
 
 Rows = Float[np.ndarray, "B pixels"]

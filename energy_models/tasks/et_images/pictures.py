@@ -1,28 +1,12 @@
 """Batches as images, their predictions, and the errors on their hidden pixels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jaxtyping import Array, Bool, Float
 
 from energy_models.core.result import Descent
-from energy_models.errors import InputError
 from energy_models.nn import ImageCompleter, ImageET
-
-
-def as_images(batch: Any) -> Float[Array, "B H W C"]:
-    """A batch's images. Tokens (N, D) are an image of N×1 pixels with D channels."""
-    images = batch
-    if isinstance(batch, dict):
-        images = batch["tokens"][:, :, None] if "tokens" in batch else batch.get("image")
-    if images is None or images.ndim not in (3, 4) or images.dtype.kind != "f":
-        found = f"keys {sorted(batch)}" if images is None else f"{images.dtype} of shape {images.shape[1:]}"
-        raise InputError(
-            "an example must be an image of floats in [0, 1] and shape (H, W, C), alone or under the key "
-            f"'image', or 'tokens' of shape (N, D); got {found}"
-        )
-    return images if images.ndim == 4 else images[..., None]
 
 
 def predict(

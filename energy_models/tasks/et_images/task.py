@@ -16,22 +16,20 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 from energy_models.core.backtracking import Backtracking
 from energy_models.core.result import Descent
 from energy_models.data import Dataset, fashion_mnist, open_images, take
-from energy_models.data.augment import AUGMENTATIONS
-from energy_models.data.batches import Augmentation, at_most, chunks
+from energy_models.data.batches import at_most
 from energy_models.errors import InputError
 from energy_models.nn import ETBlock, ImageCompleter, ImageET, Transformer, random_patch_mask
 from energy_models.nn.et_block import MemoryKind
 from energy_models.tasks.et_images import baselines, novelty, probes
-from energy_models.tasks.et_images.pictures import as_images, hidden_pixels, masked_mse, predict
+from energy_models.tasks.et_images.pictures import hidden_pixels, masked_mse, predict
+from energy_models.tasks.images import ImageTask, as_images, image_facts
 from energy_models.training.optimizer import AdamW
 from energy_models.training.scoring import example_keys
 from energy_models.training.settings import require_range
-from energy_models.training.task import Facts, Fold, Scores, Task
+from energy_models.training.task import Facts, Fold, Scores
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_STATISTICS_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class ImageModel:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ETImages(Task):
+class ETImages(ImageTask):
     """Train an Energy Transformer to fill in hidden patches. Without --data, on a sample of Fashion-MNIST."""
 
     name = "et-images"
@@ -91,12 +89,6 @@ class ETImages(Task):
     """The most validation and test images to score; 0 for all."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=6e-3))
     model: ImageModel = field(default_factory=ImageModel)
-    image_size: int | None = None
-    """Resize and crop to this square. By default images of one size keep it, and mixed ones get 64."""
-    channels: int | None = None
-    """1 or 3. By default 1 if all the images are grey."""
-    augment: Literal["none", "flip", "shift", "zoom"] = "none"
-    """Random changes to the training images."""
     hidden: float = 0.5
     """The share of the patches that are hidden."""
     scored_visible: float = 0.1
@@ -115,19 +107,8 @@ class ETImages(Task):
         require_range(self, "hidden", 0, 1, above=True)
         require_range(self, "scored_visible", 0, 1)
 
-    def open_data(self, facts: Facts | None = None) -> Dataset:
-        size: Any = self.image_size
-        channels = self.channels
-        if facts is not None and not facts["tokens"]:
-            size, channels = tuple(facts["shape"][:2]), facts["shape"][2]
-        data = (
-            fashion_mnist(size=size, channels=channels)
-            if self.data is None
-            else open_images(self.data, size=size, channels=channels)
-        )
-        if facts is not None and list(as_images(take(data.splits["train"], np.arange(1))).shape[1:]) != facts["shape"]:
-            raise InputError(f"{self.data}: has examples of shape {data.shape}, which the trained model cannot take")
-        return data
+    def default_data(self, size: Any, channels: int | None) -> Dataset:
+        return fashion_mnist(size=size, channels=channels)
 
     def split(self, data: Dataset) -> Sequence[Fold]:
         known, unseen = novelty.without_classes(data, self.held_out_classes)
@@ -135,23 +116,10 @@ class ETImages(Task):
         return [dataclasses.replace(fold, others=others) for fold in super().split(known)]
 
     def describe(self, data: Dataset, fold: Fold) -> Facts:
-        first = take(fold.train, np.arange(1))
-        shape, tokens = as_images(first).shape[1:], isinstance(first, dict) and "tokens" in first
+        facts = image_facts(fold, self.model.patch_size, self.augment)
         novelty.require_classes(data, self.held_out_classes)
-        self._unfamiliar(fold, shape)  # a fault in other_data should show before training
-        if tokens and self.augment != "none":
-            raise InputError("augment is for images, and this data holds tokens")
-        sample = chunks(at_most(fold.train, _STATISTICS_SAMPLE), 50)
-        pixels = (as_images(chunk).astype(float) for chunk in sample)
-        mean, square = np.concatenate([np.stack([p, p * p], 1).mean((2, 3)) for p in pixels]).mean(0)
-        std = np.sqrt(np.maximum(square - mean**2, 0))
-        return {
-            "shape": list(shape),
-            "tokens": tokens,
-            "patch_size": _patch_size(shape, self.model.patch_size),
-            "mean": mean.tolist(),
-            "std": np.where(std > 1e-6, std, 1).tolist(),
-        }
+        self._unfamiliar(fold, facts["shape"])  # a fault in other_data should show before training
+        return facts
 
     def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageCompleter:
         model = self.model
@@ -180,14 +148,6 @@ class ETImages(Task):
     def terms(self, rngs: nnx.Rngs) -> Mapping[str, Any]:
         """Further energy terms for the block. Override this to train an energy of your own."""
         return {}
-
-    def augmentation(self) -> Augmentation | None:
-        change = AUGMENTATIONS[self.augment]
-
-        def augment(example: Any, rng: np.random.Generator) -> Any:
-            return change({"image": as_images(take([example], np.arange(1)))[0]}, rng)  # type: ignore[misc,dict-item]
-
-        return None if change is None else augment
 
     def masks(self, keys: PRNGKeyArray, patches: int, extra: float = 0.0) -> Bool[Array, "B N"]:
         """Each example's hidden patches: at least one. A share `extra` more gives a superset."""
@@ -218,7 +178,8 @@ class ETImages(Task):
         errors = self._baseline_errors(fold, facts["shape"], facts["patch_size"])
         return {name: self.summarise({"masked_mse": values}) for name, values in errors.items()}
 
-    def study(self, model: ImageCompleter, fold: Fold) -> Mapping[str, Any]:
+    def study(self, models: Sequence[ImageCompleter], folds: Sequence[Fold]) -> Mapping[str, Any]:
+        model, fold = models[0], folds[0]
         found: dict[str, Any] = {"flops": model.flops()}
         if self.probes:
             found["linear_probe"] = probes.linear_probe(model, fold, self.batch_size)
@@ -264,20 +225,3 @@ class ETImages(Task):
 
 def _checked(runs: Descent | None) -> dict[str, Descent]:
     return {} if runs is None else {"descent": runs}
-
-
-def _patch_size(shape: tuple[int, ...], chosen: int | None) -> int:
-    common = math.gcd(*shape[:2])
-    fitting = [size for size in range(1, common + 1) if common % size == 0]
-    if chosen is None:
-        chosen = min(fitting, key=lambda size: abs(size - min(min(shape[:2]) / 4, 16)))
-        if shape[1] > 1 and shape[0] * shape[1] > 4096 * chosen**2:
-            raise InputError(
-                f"images of {shape[0]}×{shape[1]} give over 4,096 patches; set image_size or model.patch_size"
-            )
-    if chosen not in fitting:
-        raise InputError(
-            f"model.patch_size must divide the images' {shape[0]}×{shape[1]} pixels, got {chosen}. "
-            f"Choose from {', '.join(map(str, fitting))}, or set image_size."
-        )
-    return chosen

@@ -1,0 +1,148 @@
+"""One image classifier, whose body is a ViT, an Associative Transformer or an Energy Transformer."""
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from energy_models.core.result import Descent
+from energy_models.core.validation import require_choice, require_count, require_shape
+from energy_models.nn.et_block import ETBlock
+from energy_models.nn.patches import patch_grid, patchify
+from energy_models.nn.transformer import Transformer
+from energy_models.nn.workspace import Broadcast, Workspace
+
+Head = Literal["flatten", "mean", "cls"]
+_AIT_DEPTHS = {"small": 2, "medium": 6, "base": 12}
+
+
+class Classification(NamedTuple):
+    """What an `ImageClassifier` makes of a batch."""
+
+    logits: Float[Array, "B classes"]
+    descents: list[Descent]
+    """An ET's descent of each image, or each workspace's read of each token."""
+    broadcasts: list[Broadcast]
+    """What each workspace did."""
+
+
+class ImageClassifier(nnx.Module):
+    """logits = linear(LN(pooled(body(tokens)))), where a token is LN(linear(LN(patch))).
+
+    It takes a batch, channels last, because a workspace's tokens compete across images.
+
+    Args:
+        image_shape: (height, width, channels).
+        patch_size: The side of a patch, in pixels.
+        classes: The number of classes.
+        body: Sets the width and the type of the parameters.
+        head: "flatten" joins all tokens into one vector, "mean" averages them, and "cls" adds a token to read.
+        positions: Add a learned vector to each token. Without it, only a "flatten" head knows where a patch is.
+        question: The width of a vector that comes with each image, and becomes a token before the patches.
+        mean: Subtracted from the pixels: a number, or one for each channel.
+        std: Divides them likewise.
+        rngs: For the initial weights.
+    """
+
+    def __init__(
+        self,
+        image_shape: tuple[int, int, int],
+        patch_size: int,
+        classes: int,
+        body: Transformer | ETBlock,
+        *,
+        head: Head = "flatten",
+        positions: bool = False,
+        question: int = 0,
+        mean: float | tuple[float, ...] = 0.0,
+        std: float | tuple[float, ...] = 1.0,
+        rngs: nnx.Rngs,
+    ) -> None:
+        require_choice("head", head, ("flatten", "mean", "cls"))
+        require_count("classes", classes, least=1)
+        require_count("question", question)
+        rows, columns = patch_grid(image_shape, patch_size)
+        self.image_shape, self.patch_size, self.head = tuple(image_shape), patch_size, head
+        self.mean, self.std, self.patches = mean, std, rows * columns
+        self.tokens = self.patches + bool(question) + (head == "cls")
+        common: dict[str, Any] = {"param_dtype": body.param_dtype, "rngs": rngs}
+
+        def norm(width: int) -> nnx.LayerNorm:
+            return nnx.LayerNorm(width, epsilon=1e-5, **common)
+
+        def embedding(width: int) -> nnx.Sequential:
+            return nnx.Sequential(norm(width), nnx.Linear(width, body.dim, **common), norm(body.dim))
+
+        def learned(*shape: int) -> nnx.Param:
+            return nnx.Param(0.5 * jax.random.normal(rngs.params(), (*shape, body.dim), body.param_dtype))
+
+        self.encoder = embedding(image_shape[2] * patch_size**2)
+        self.question_encoder = embedding(question) if question else None
+        self.cls_token = learned() if head == "cls" else None
+        self.positions = learned(self.tokens) if positions else None
+        self.body = body
+        pooled = body.dim * (self.tokens if head == "flatten" else 1)
+        self.head_norm = norm(pooled)
+        self.decoder = nnx.Linear(pooled, classes, kernel_init=nnx.initializers.normal(0.1 / pooled**0.5), **common)
+
+    @classmethod
+    def ait(
+        cls,
+        size: Literal["small", "medium", "base"],
+        image_shape: tuple[int, int, int] = (32, 32, 3),
+        patch_size: int = 4,
+        classes: int = 10,
+        *,
+        rngs: nnx.Rngs,
+        **workspace: Any,
+    ) -> "ImageClassifier":
+        """The paper's Associative Transformer, of 2, 6 or 12 layers of width 768. Keywords go to `Workspace`."""
+        require_choice("size", size, tuple(_AIT_DEPTHS))
+        layer = functools.partial(Workspace, 768, **workspace, rngs=rngs)
+        body = Transformer(
+            768, 12, depth=_AIT_DEPTHS[size], workspace=layer, qkv_bias=False, final_norm=False, rngs=rngs
+        )
+        return cls(image_shape, patch_size, classes, body, rngs=rngs)
+
+    def __call__(self, images: Float[Array, "B H W C"], questions: Float[Array, "B Q"] | None = None) -> Array:
+        """The logits, (B, classes)."""
+        return self.trace(images, questions).logits
+
+    def trace(self, images: Float[Array, "B H W C"], questions: Float[Array, "B Q"] | None = None) -> Classification:
+        """The logits, with the descents and the workspaces' work behind them."""
+        x, broadcasts = self.embed(images, questions), list[Broadcast]()
+        if isinstance(self.body, ETBlock):
+            runs = [jax.vmap(self.body.descend)(x)]
+            x = runs[0].state
+        else:
+            x, broadcasts = self.body.trace(x)
+            runs = [broadcast.read for broadcast in broadcasts if broadcast.read is not None]
+        x = self.body.norm(x)
+        pooled = x.reshape(len(x), -1) if self.head == "flatten" else x.mean(1) if self.head == "mean" else x[:, 0]
+        return Classification(self.decoder(self.head_norm(pooled)), runs, broadcasts)
+
+    def embed(self, images: Float[Array, "B H W C"], questions: Float[Array, "B Q"] | None = None) -> Array:
+        """The tokens, (B, N, D): any CLS, then any question, then the patches row by row."""
+        count, *_ = require_shape("images", images, "B H W C", **dict(zip("HWC", self.image_shape, strict=True)))
+        if not jnp.issubdtype(images.dtype, jnp.floating):
+            raise TypeError(f"images must be floating-point, got {images.dtype}; divide bytes by 255")
+        if (questions is None) != (self.question_encoder is None):
+            raise ValueError(
+                f"this model takes {'a question with each image' if questions is None else 'no questions'}"
+            )
+        pixels = (images - jnp.asarray(self.mean)) / jnp.asarray(self.std)
+        parts = [self.encoder(jax.vmap(patchify, (0, None))(pixels, self.patch_size))]
+        if self.question_encoder is not None:
+            parts.insert(0, self.question_encoder(questions)[:, None])
+        if self.cls_token is not None:
+            parts.insert(0, jnp.broadcast_to(self.cls_token[...], (count, 1, self.body.dim)))
+        x = jnp.concatenate(parts, axis=1)
+        return x if self.positions is None else x + self.positions[...]
+
+    def flops(self) -> int:
+        """The operations in the matrix products of one prediction, with any memory frozen."""
+        pixels = self.image_shape[0] * self.image_shape[1] * self.image_shape[2]
+        return self.body.flops(self.tokens) + 2 * (pixels * self.body.dim + self.decoder.kernel.size)

@@ -1,0 +1,234 @@
+"""The Associative Transformer's global workspace, and its nearest rival."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from energy_models.core.result import Descent
+from energy_models.core.validation import require_boolean, require_choice, require_count, require_positive_number
+from energy_models.hopfield._retrieval import retrieve
+from energy_models.nn.attention import Attention
+
+Separation = Literal["softmax", "sparsemax", "entmax"]
+
+
+class Write(NamedTuple):
+    """One batch's write, by S heads into M slots. Tokens are numbered across the batch, 0 to T − 1."""
+
+    chosen: Int[Array, "S M k"]
+    """The tokens that each head of each slot chose."""
+    gates: Float[Array, "S M k"]
+    """Their weights, which sum to 1."""
+    candidate: Float[Array, "M D"]
+    memory: Float[Array, "M D"]
+    """The new memory."""
+    imbalance: Float[Array, "2 S"]
+    """cv² of the tokens' summed gates, and of how often they were chosen. The balance loss is a multiple of its sum."""
+
+
+class Broadcast(NamedTuple):
+    """What a workspace did with some tokens."""
+
+    tokens: Float[Array, "*B E"]
+    output: Float[Array, "*B E"]
+    read: Descent | None
+    """Each token's Hopfield read. Its energy falls; that of `output`, which adds the token, need not."""
+    write: Write | None
+    """None if the memory is frozen."""
+
+
+class Workspace(nnx.Module):
+    """A small memory that a batch's tokens compete to write, and that each token reads by Hopfield steps.
+
+        write:  γ ← unit(momentum · γ + (1 − momentum) · LN(γ + top-k attention from γ to the tokens))
+        read:   output = ξ + retrieve(γ W_up + b_up, ξ)
+
+    The memory γ is state, not a parameter. A call writes and then reads. After `model.eval()` it only
+    reads, so a token's output does not depend on its batch. A call that writes also sets `balance`.
+
+    Args:
+        dim: The tokens' width E.
+        slots: The memory's rows M.
+        slot_dim: Their width D, which is also each head's.
+        heads: The write's heads S.
+        top_k: How many of the batch's tokens each head of each slot takes; None for all. About 2% suits.
+        momentum: The weight of the old memory.
+        beta: The read's inverse temperature.
+        learn_beta: Train it.
+        steps: The read's steps.
+        separation: As in `em.retrieve`.
+        read: "attention" reads by ordinary cross-attention instead, and has no energy.
+        write_gradient: Let the task's gradient reach this batch's write. Otherwise only the balance
+            loss trains the queries and keys, and nothing trains the values.
+        reset_every: Draw a new memory after this many writes.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        slots: int = 32,
+        slot_dim: int = 32,
+        heads: int = 8,
+        top_k: int | None = 512,
+        *,
+        momentum: float = 0.9,
+        beta: float = 1.0,
+        learn_beta: bool = False,
+        steps: int = 1,
+        separation: Separation = "softmax",
+        read: Literal["hopfield", "attention"] = "hopfield",
+        write_gradient: bool = False,
+        reset_every: int | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        sizes = {"dim": dim, "slots": slots, "slot_dim": slot_dim, "heads": heads, "steps": steps}
+        for name, size in {**sizes, "top_k": top_k, "reset_every": reset_every}.items():
+            require_count(name, 1 if size is None else size, least=1)
+        require_positive_number("beta", beta)
+        require_choice("separation", separation, ("softmax", "sparsemax", "entmax"))
+        require_choice("read", read, ("hopfield", "attention"))
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"momentum must be from 0 to 1, got {momentum}")
+        self.heads, self.top_k, self.momentum, self.write_gradient = heads, top_k, momentum, write_gradient
+        self.beta, self.steps, self.separation, self.reset_every = beta, steps, separation, reset_every
+        self.use_running_average = False  # the name by which Flax's `eval` and `train` freeze and thaw a module
+
+        common: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
+        self.query, self.key, self.value = (
+            nnx.Linear(width, heads * slot_dim, use_bias=False, **common) for width in (slot_dim, dim, dim)
+        )
+        self.out = nnx.Linear(heads * slot_dim, slot_dim, use_bias=False, **common)
+        self.write_norm = nnx.LayerNorm(slot_dim, epsilon=1e-6, **common)
+        self.up = nnx.Linear(slot_dim, dim, **common)
+        self.log_beta = nnx.Param(jnp.log(jnp.asarray(beta, param_dtype))) if learn_beta else None
+        self.attention = Attention(dim, heads, max(dim // heads, 1), **common) if read == "attention" else None
+        self.memory = nnx.Variable(jax.random.normal(rngs.params(), (slots, slot_dim), param_dtype))
+        self.writes = nnx.Variable(jnp.zeros((), jnp.int32))
+        self.balance = nnx.Variable(jnp.zeros((), param_dtype))
+
+    def __call__(self, tokens: Float[Array, "*B E"], **options: Any) -> Float[Array, "*B E"]:
+        """The tokens plus their reads. Takes the options of `broadcast`."""
+        return self.broadcast(tokens, **options).output
+
+    @property
+    def attractors(self) -> Float[Array, "M E"]:
+        """The patterns that a frozen read recalls: γ W_up + b_up."""
+        return self.up(self.memory[...])
+
+    @property
+    def read_beta(self) -> Any:
+        """The read's inverse temperature, learned or fixed."""
+        return self.beta if self.log_beta is None else jnp.exp(self.log_beta[...])
+
+    def broadcast(
+        self, tokens: Float[Array, "*B E"], *, valid: Bool[Array, "*B"] | None = None, write: bool | None = None
+    ) -> Broadcast:
+        """The output, with the read and the write behind it. `write` overrides the module's mode."""
+        written, memory = None, self.memory[...]
+        if not self.use_running_average if write is None else write:
+            written = self.write(tokens, valid)
+            self.memory[...], self.balance[...] = jax.lax.stop_gradient(written.memory), written.imbalance.sum()
+            self.writes[...] += 1
+            memory = written.memory if self.write_gradient else self.memory[...]
+        if self.attention is not None:
+            recalled = self.attention(tokens.reshape(-1, tokens.shape[-1]), self.up(memory))
+            return Broadcast(tokens, tokens + recalled.reshape(tokens.shape), None, written)
+        run = self.read(tokens, memory)
+        return Broadcast(tokens, tokens + run.state, run, written)
+
+    def read(self, tokens: Float[Array, "*B E"], memory: Float[Array, "M D"] | None = None, **options: Any) -> Descent:
+        """Each token's descent of `energies.modern_hopfield`. `options` go to `em.retrieve`. It changes nothing."""
+        own = {"beta": self.read_beta, "steps": self.steps, "separation": self.separation, "recompute": False}
+        run = retrieve(self.attractors if memory is None else self.up(memory), self._rows(tokens), **own | options)
+        return jax.tree.map(lambda values: values.reshape(*tokens.shape[:-1], *values.shape[1:]), run)
+
+    def write(self, tokens: Float[Array, "*B E"], valid: Bool[Array, "*B"] | None = None) -> Write:
+        """The write that these tokens would make, without those that are not `valid`. It changes nothing."""
+        rows, memory = self._rows(tokens), self._memory_to_write()
+        usable = jnp.ones(len(rows), bool) if valid is None else require_boolean("valid", valid).reshape(len(rows))
+        rows = jnp.where(usable[:, None], rows, 0)
+        (slots, width), count = memory.shape, min(self.top_k or len(rows), len(rows))
+        wk, wv = (layer.kernel[...].reshape(-1, self.heads, width) for layer in (self.key, self.value))
+        # The keys' and values' weights go onto the few slots, so the many tokens are never projected.
+        probes = jnp.einsum("msd,esd->sme", self.query(memory).reshape(slots, self.heads, width), wk) / width**0.5
+        scores = probes @ rows.T
+        if count < len(rows):  # by index, since a threshold would admit every blank patch
+            _, chosen = jax.lax.top_k(jnp.where(usable, jax.lax.stop_gradient(scores), -jnp.inf), count)
+            picked = rows[chosen]
+            gates = jax.nn.softmax(jnp.einsum("sme,smke->smk", probes, picked), where=usable[chosen])
+            gathered = jnp.einsum("smk,smke->sme", gates, picked)
+        else:
+            chosen, gates = jnp.broadcast_to(jnp.arange(count), scores.shape), jax.nn.softmax(scores, where=usable)
+            gathered = gates @ rows
+        candidate = self.write_norm(memory + self.out(jnp.einsum("sme,esd->msd", gathered, wv).reshape(slots, -1)))
+        blend = self.momentum * memory + (1 - self.momentum) * candidate
+        new = blend * jax.lax.rsqrt(jnp.maximum(jnp.sum(blend**2, -1, keepdims=True), 1e-24))
+        imbalance = jnp.stack([_imbalance(weights, chosen, usable) for weights in (gates, jnp.ones_like(gates))])
+        return Write(chosen, gates, candidate, jnp.where(usable.any(), new, memory), imbalance)
+
+    def flops(self, tokens: int) -> int:
+        """The operations in one example's frozen read: 4NME for each step."""
+        dim, slots = self.up.out_features, len(self.memory[...])
+        return 4 * tokens * dim * (slots * self.steps if self.attention is None else slots + dim)
+
+    def _rows(self, tokens: Float[Array, "*B E"]) -> Float[Array, "T E"]:
+        if tokens.shape[-1:] != (self.up.out_features,) or not tokens.size:
+            raise ValueError(f"tokens must have shape (..., E={self.up.out_features}), got {tokens.shape}")
+        return tokens.reshape(-1, tokens.shape[-1])
+
+    def _memory_to_write(self) -> Float[Array, "M D"]:
+        memory, writes = self.memory[...], self.writes[...]
+        if self.reset_every is None:
+            return memory
+        fresh = jax.random.normal(jax.random.fold_in(jax.random.key(0), writes), memory.shape, memory.dtype)
+        return jnp.where((writes > 0) & (writes % self.reset_every == 0), fresh, memory)
+
+
+def balance_loss(model: nnx.Module, coefficient: float = 0.01) -> Float[Array, ""]:
+    """coefficient · Σ [cv²(importance) + cv²(load)], over the heads of a model's workspaces at their last write."""
+    found = (node.balance[...] for _, node in nnx.iter_graph(model) if isinstance(node, Workspace))
+    return coefficient * sum(found, jnp.zeros(()))
+
+
+def _imbalance(weights: Float[Array, "S M k"], chosen: Int[Array, "S M k"], usable: Bool[Array, " T"]) -> Array:
+    """Each head's variance over squared mean of the tokens' summed weights."""
+    totals = jax.vmap(lambda w, at: jax.ops.segment_sum(w.ravel(), at.ravel(), len(usable)))(weights, chosen)
+    count = usable.sum()
+    mean = totals.sum(-1, where=usable, keepdims=True) / jnp.maximum(count, 1)
+    return ((totals - mean) ** 2).sum(-1, where=usable) / jnp.maximum(count - 1, 1) / (mean[:, 0] ** 2 + 1e-10)
+
+
+class ImageWorkspace(nnx.Module):
+    """The shared workspace of Goyal et al. (2022), "Coordination": tokens compete within one example.
+
+        slots = LN(start + top-k attention from the learned start to the tokens)
+        output = ξ + attention from ξ to the slots
+
+    It keeps no state, and has no energy. It takes the place of a `Workspace`, for tokens of shape (..., N, E).
+    """
+
+    def __init__(self, dim: int, slots: int = 8, heads: int = 4, top_k: int = 5, *, rngs: nnx.Rngs) -> None:
+        for name, size in {"dim": dim, "slots": slots, "heads": heads, "top_k": top_k}.items():
+            require_count(name, size, least=1)
+        self.start = nnx.Param(jax.random.normal(rngs.params(), (slots, dim)))
+        self.writer = Attention(dim, heads, max(dim // heads, 1), top_k=top_k, rngs=rngs)
+        self.reader = Attention(dim, heads, max(dim // heads, 1), rngs=rngs)
+        self.norm = nnx.LayerNorm(dim, rngs=rngs)
+
+    def __call__(self, tokens: Float[Array, "*B N E"]) -> Float[Array, "*B N E"]:
+        start = jnp.broadcast_to(self.start[...], (*tokens.shape[:-2], *self.start.shape))
+        return tokens + self.reader(tokens, self.norm(start + self.writer(start, tokens)))
+
+    def broadcast(self, tokens: Float[Array, "*B N E"]) -> Broadcast:
+        """The output, as a `Workspace` reports it."""
+        return Broadcast(tokens, self(tokens), None, None)
+
+    def flops(self, tokens: int) -> int:
+        """The operations in one example's two attentions."""
+        slots, dim = self.start.shape
+        return 8 * dim * ((tokens + slots) * dim + tokens * slots)

@@ -1,0 +1,1 @@
+"""The tasks that classify images: `classify` and `sort-of-clevr`."""

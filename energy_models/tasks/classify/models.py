@@ -1,0 +1,142 @@
+"""The settings of an image classifier, and the model that they describe."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+from flax import nnx
+
+from energy_models.errors import InputError
+from energy_models.nn import ETBlock, ImageClassifier, ImageWorkspace, Transformer, Workspace
+from energy_models.nn.classifier import Head
+from energy_models.nn.workspace import Separation
+from energy_models.training.settings import require_range
+from energy_models.training.task import Facts
+
+Ablation = Literal[
+    "none", "reset-memory", "no-balance", "no-hopfield", "no-memory", "no-self-attention", "no-bottleneck"
+]
+
+
+@dataclass(frozen=True)
+class ClassifierModel:
+    """The model."""
+
+    kind: Literal["ait", "vit", "et", "coordination"] = "ait"
+    """An Associative Transformer, a ViT, an Energy Transformer, or a ViT with a workspace for each image."""
+    patch_size: int | None = None
+    """The side of a patch. By default the one nearest to a quarter of the image, up to 16."""
+    dim: int = 96
+    """The width of a token."""
+    heads: int = 4
+    """Attention heads, which share that width."""
+    hidden: int = 192
+    """The MLP's width, or an ET's memories."""
+    depth: int = 2
+    """Layers, or an ET's descent steps."""
+    head: Head = "flatten"
+    """How the tokens become one vector."""
+    positions: bool = False
+    """Add a learned vector to each token."""
+    step: float = 0.5
+    """The size of an ET's descent step."""
+    slots: int = 16
+    """The rows of a workspace's memory."""
+    slot_dim: int = 16
+    """Their width."""
+    write_heads: int = 4
+    """The heads of the write."""
+    top_k: int | None = None
+    """The tokens that each head of each slot takes. By default 1/64 of a batch, or for coordination 1/3 of an image."""
+    momentum: float = 0.9
+    """The weight of the old memory in a write."""
+    balance: float = 0.01
+    """The weight of the balance loss."""
+    write_gradient: bool = False
+    """Let the task's gradient reach the write."""
+    beta: float = 1.0
+    """The read's inverse temperature."""
+    learn_beta: bool = False
+    """Train it."""
+    read_steps: int = 1
+    """The read's descent steps."""
+    separation: Separation = "softmax"
+    """How the read weighs the slots."""
+    ablation: Ablation = "none"
+    """One of the paper's changes to the Associative Transformer."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type of attention's and the MLP's matrix products."""
+
+    def __post_init__(self) -> None:
+        sizes = "patch_size dim heads hidden depth slots slot_dim write_heads top_k read_steps"
+        require_range(self, sizes, 1, prefix="model.")
+        require_range(self, "step beta", 0, above=True, prefix="model.")
+        require_range(self, "momentum", 0, 1, prefix="model.")
+        require_range(self, "balance", 0, prefix="model.")
+        if self.ablation != "none" and self.kind != "ait":
+            raise InputError(f"model.ablation is for model.kind ait, not {self.kind}")
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether the model has the Associative Transformer's workspaces."""
+        return self.kind == "ait" and self.ablation != "no-memory"
+
+    def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageClassifier:
+        """The model, for the `facts` of a classifying task."""
+        body: Transformer | ETBlock
+        options: dict[str, Any] = {"dtype": self.dtype, "rngs": rngs}
+        if self.kind == "et":
+            body = ETBlock(self.dim, self.heads, None, self.hidden, steps=self.depth, step=self.step, **options)
+        else:
+            options |= {"workspace": self._workspace(facts, rngs), "qkv_bias": False, "final_norm": False}
+            heads = 0 if self.ablation == "no-self-attention" else self.heads
+            body = Transformer(self.dim, heads, None, self.hidden, depth=self.depth, **options)
+        return ImageClassifier(
+            facts["shape"],
+            facts["patch_size"],
+            len(facts["classes"]),
+            body,
+            head=self.head,
+            positions=self.positions,
+            question=facts["question"],
+            mean=tuple(facts["mean"]),
+            std=tuple(facts["std"]),
+            rngs=rngs,
+        )
+
+    def equal_vit(self) -> "ClassifierModel":
+        """A ViT with the same embedding and head, whose MLP makes up the number of parameters.
+
+        An ET's steps share their weights, so its ViT has one layer.
+        """
+        vit = dataclasses.replace(self, kind="vit", ablation="none", depth=1 if self.kind == "et" else self.depth)
+        share = (self._parameters() - vit._parameters()) / (vit.depth * (2 * self.dim + 1))
+        return dataclasses.replace(vit, hidden=max(self.hidden + round(share), 1))
+
+    def _parameters(self) -> int:
+        """For a one-pixel image: the data changes only the embedding and the head, which all kinds share."""
+        facts = {"shape": (1, 1, 1), "patch_size": 1, "classes": "a", "question": 0, "mean": [0], "std": [1]}
+        model = nnx.eval_shape(lambda: self.build({**facts, "batch": 1, "writes_per_epoch": 1}, nnx.Rngs(0)))
+        return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+
+    def _workspace(self, facts: Facts, rngs: nnx.Rngs) -> Any:
+        patches = facts["shape"][0] * facts["shape"][1] // facts["patch_size"] ** 2
+        if self.kind == "coordination":
+            top_k = self.top_k or max(patches // 3, 1)
+            return functools.partial(ImageWorkspace, self.dim, self.slots, self.write_heads, top_k, rngs=rngs)
+        if not self.has_memory:
+            return None
+        return functools.partial(
+            Workspace,
+            *(self.dim, self.slots, self.slot_dim, self.write_heads),
+            None if self.ablation == "no-bottleneck" else self.top_k or max(facts["batch"] * patches // 64, 1),
+            **{
+                name: getattr(self, name) for name in ("momentum", "beta", "learn_beta", "separation", "write_gradient")
+            },
+            steps=self.read_steps,
+            read="attention" if self.ablation == "no-hopfield" else "hopfield",
+            reset_every=facts["writes_per_epoch"] if self.ablation == "reset-memory" else None,
+            rngs=rngs,
+        )

@@ -1,0 +1,207 @@
+"""The tasks `classify` and `sort-of-clevr`: data, loss and scores."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from energy_models.data import Dataset, Subset, sort_of_clevr, take
+from energy_models.data.batches import at_most, chunks
+from energy_models.data.triangles import triangles
+from energy_models.errors import InputError
+from energy_models.nn import ImageClassifier, balance_loss
+from energy_models.nn.classifier import Classification
+from energy_models.tasks.classify.models import ClassifierModel
+from energy_models.tasks.images import ImageTask, as_images, image_facts
+from energy_models.training.optimizer import AdamW
+from energy_models.training.scoring import over_folds
+from energy_models.training.settings import require_range
+from energy_models.training.task import Facts, Fold, Scores, Task
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_COUNTED_LABELS = 5000
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Classifying(Task):
+    select = "accuracy"
+    curves = ("energy_before_read", "energy_after_read")
+
+    steps: int = 1500
+    """Optimiser updates. A larger number extends a finished run."""
+    batch_size: int = 64
+    """Images per update. Their tokens compete to write a workspace's memory."""
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=2e-3))
+    model: ClassifierModel = field(default_factory=ClassifierModel)
+    seeds: int = 1
+    """Models to train side by side, each with its own weights and order of the data."""
+    vit: bool = True
+    """Also train a ViT with the same embedding and head, and as many parameters."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "seeds", 1)
+
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        return list(super().split(data)) * self.seeds
+
+    def describe(self, data: Dataset, fold: Fold) -> Facts:
+        for name in ("train", "validation", "test"):
+            first = take(getattr(fold, name), np.arange(1))
+            if not isinstance(first, dict) or "label" not in first:
+                raise InputError(f"classifying needs a label for each image, and the {name} split has none")
+        batch = self.batch_size // self.accumulate
+        return {
+            **image_facts(fold, self.model.patch_size, getattr(self, "augment", "none")),
+            "classes": list(data.classes) or list(map(str, range(_labels(fold.train).max() + 1))),
+            "question": first["question"].shape[1] if "question" in first else 0,
+            "batch": batch,
+            "writes_per_epoch": max(len(fold.train) // batch, 1),
+        }
+
+    def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageClassifier:
+        return self.model.build(facts, rngs)
+
+    def loss(self, model: ImageClassifier, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
+        logits, runs, _ = trace(model, batch)
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
+        metrics: dict[str, Any] = {"accuracy": logits.argmax(-1) == batch["label"], "descents": runs}
+        if self.model.has_memory:
+            metrics["balance"] = balance_loss(model, self.model.balance)
+            loss += 0 if self.model.ablation == "no-balance" else metrics["balance"]
+        if self.model.has_memory and runs:
+            energies = jnp.stack([run.energy.mean((0, 1)) for run in runs])
+            metrics |= dict(zip(self.curves, (energies[:, 0], energies[:, -1]), strict=True))
+        return loss, metrics
+
+    def score(self, model: ImageClassifier, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
+        logits, runs, _ = trace(model, batch)
+        kinds = {"subtype": batch["subtype"]} if "subtype" in batch else {}
+        return {"accuracy": logits.argmax(-1) == batch["label"], "descents": runs, **kinds}
+
+    def rivals(self) -> Mapping[str, Task]:
+        return (
+            {"vit": dataclasses.replace(self, model=self.model.equal_vit())}
+            if self.vit and self.model.kind != "vit"
+            else {}
+        )
+
+    def study(self, models: Sequence[ImageClassifier], folds: Sequence[Fold]) -> Mapping[str, Any]:
+        found: dict[str, Any] = {"flops": models[0].flops()}
+        if self.model.has_memory:
+            found["writing"] = over_folds([{"accuracy": self._while_writing(model, folds[0].test)} for model in models])
+        return found
+
+    def figures(self, model: ImageClassifier, fold: Fold) -> Mapping[str, "Figure"]:
+        from energy_models.tasks.classify import figures
+
+        return figures.of_run(model, next(self._shuffled(fold.test)))
+
+    def _shuffled(self, source: Any) -> Any:
+        """Batches as in training: a file's own order often has a whole batch of one class."""
+        order = np.random.default_rng(0).permutation(len(source))
+        return chunks(Subset(source, order), self.batch_size // self.accumulate)
+
+    def _while_writing(self, model: ImageClassifier, source: Any) -> float:
+        """The accuracy of a copy whose memory goes on being written, from one test batch to the next."""
+        model, correct = nnx.clone(model), 0
+        model.train()
+        for batch in self._shuffled(source):
+            model, hits = _write_and_count(model, batch)
+            correct += int(hits)
+        return correct / len(source)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classify(_Classifying, ImageTask):
+    """Classify labelled images, beside a ViT of equal size. Without --data, on generated triangles."""
+
+    name = "classify"
+
+    def default_data(self, size: Any, channels: int | None) -> Dataset:
+        if size not in (None, 64, (64, 64)) or channels == 3:
+            raise InputError("the generated triangles are 64 × 64 and grey: image_size and channels are for --data")
+        print("No --data was given, so the images are generated triangles.", file=sys.stderr)
+        return triangles()
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        data = super().open_data(facts)
+        if facts is None or list(data.classes) == facts["classes"]:
+            return data
+        if not data.classes or set(data.classes) - set(facts["classes"]):
+            raise InputError(
+                f"{self.data}: needs labels among the model's classes, {', '.join(facts['classes'][:10])}; "
+                f"it has {', '.join(data.classes[:10]) or 'none'}."
+            )
+        numbers = np.array([facts["classes"].index(name) for name in data.classes], np.int32)
+        splits: Any = {name: _Relabelled(source, numbers) for name, source in data.splits.items()}
+        return dataclasses.replace(data, splits=splits, classes=tuple(facts["classes"]))
+
+    def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
+        commonest = np.bincount(_labels(at_most(fold.train, _COUNTED_LABELS))).argmax()
+        return {"majority": {"accuracy": float(np.mean(_labels(fold.test) == commonest))}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortOfClevr(_Classifying):
+    """Answer questions about generated scenes of six coloured shapes, beside a ViT of equal size."""
+
+    name = "sort-of-clevr"
+
+    model: ClassifierModel = field(default_factory=lambda: ClassifierModel(patch_size=15, positions=True))
+    questions: sort_of_clevr.Questions = "relational"
+    """The questions to train and test on."""
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        if self.data is not None:
+            raise InputError("sort-of-clevr generates its own scenes, and takes no --data")
+        return sort_of_clevr.sort_of_clevr(self.questions)
+
+    def summarise(self, values: Mapping[str, np.ndarray]) -> Scores:
+        correct, kinds = values["accuracy"], values["subtype"]
+        by_kind = {sort_of_clevr.SUBTYPES[kind]: float(correct[kinds == kind].mean()) for kind in np.unique(kinds)}
+        return {"accuracy": float(correct.mean()), **by_kind}
+
+    def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
+        """The commonest answer to each subtype of question, which needs no image."""
+        train = Subset(fold.train, np.arange(min(len(fold.train), _COUNTED_LABELS)))
+        counts = np.zeros((len(sort_of_clevr.SUBTYPES), len(facts["classes"])))
+        np.add.at(counts, (_labels(train, "subtype"), _labels(train)), 1)
+        kinds = _labels(fold.test, "subtype")
+        return {"blind": self.summarise({"accuracy": counts.argmax(1)[kinds] == _labels(fold.test), "subtype": kinds})}
+
+
+class _Relabelled:
+    def __init__(self, source: Any, numbers: np.ndarray) -> None:
+        self.source, self.numbers = source, numbers
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        example = self.source[index]
+        return {**example, "label": self.numbers[example["label"]]}
+
+
+def trace(model: ImageClassifier, batch: Any) -> Classification:
+    """The model's work on a batch of either task."""
+    return model.trace(as_images(batch), batch.get("question"))
+
+
+@jax.jit
+def _write_and_count(model: ImageClassifier, batch: Any) -> tuple[ImageClassifier, Array]:
+    return model, jnp.sum(trace(model, batch).logits.argmax(-1) == batch["label"])
+
+
+def _labels(source: Any, name: str = "label") -> np.ndarray:
+    return np.concatenate([batch[name] for batch in chunks(source, 256)])

@@ -1,0 +1,105 @@
+"""What the tasks on images share: opening, describing and augmenting them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from energy_models.data import Dataset, open_images, take
+from energy_models.data.augment import AUGMENTATIONS
+from energy_models.data.batches import Augmentation, at_most, chunks
+from energy_models.errors import InputError
+from energy_models.training.task import Facts, Fold, Task
+
+_STATISTICS_SAMPLE = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageTask(Task):
+    """A task on any source of images."""
+
+    image_size: int | None = None
+    """Resize and crop to this square. By default images of one size keep it, and mixed ones get 64."""
+    channels: int | None = None
+    """1 or 3. By default 1 if all the images are grey."""
+    augment: Literal["none", "flip", "shift", "zoom"] = "none"
+    """Random changes to the training images."""
+
+    def default_data(self, size: Any, channels: int | None) -> Dataset:
+        """The images to use without --data."""
+        raise NotImplementedError
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        size: Any = self.image_size
+        channels = self.channels
+        if facts is not None and not facts["tokens"]:
+            size, channels = tuple(facts["shape"][:2]), facts["shape"][2]
+        data = (
+            self.default_data(size, channels)
+            if self.data is None
+            else open_images(self.data, size=size, channels=channels)
+        )
+        if facts is not None and list(as_images(take(data.splits["train"], np.arange(1))).shape[1:]) != facts["shape"]:
+            raise InputError(f"{self.data}: has examples of shape {data.shape}, which the trained model cannot take")
+        return data
+
+    def augmentation(self) -> Augmentation | None:
+        change = AUGMENTATIONS[self.augment]
+
+        def augment(example: Any, rng: np.random.Generator) -> Any:
+            rest = example if isinstance(example, dict) else {}
+            return change({**rest, "image": as_images(take([example], np.arange(1)))[0]}, rng)  # type: ignore[misc,dict-item]
+
+        return None if change is None else augment
+
+
+def image_facts(fold: Fold, patch_size: int | None, augment: str = "none") -> Facts:
+    """The training images' shape and each channel's mean and deviation, with a patch size that fits."""
+    first = take(fold.train, np.arange(1))
+    shape, tokens = as_images(first).shape[1:], isinstance(first, dict) and "tokens" in first
+    if tokens and augment != "none":
+        raise InputError("augment is for images, and this data holds tokens")
+    sample = chunks(at_most(fold.train, _STATISTICS_SAMPLE), 50)
+    pixels = (as_images(chunk).astype(float) for chunk in sample)
+    mean, square = np.concatenate([np.stack([p, p * p], 1).mean((2, 3)) for p in pixels]).mean(0)
+    std = np.sqrt(np.maximum(square - mean**2, 0))
+    return {
+        "shape": list(shape),
+        "tokens": tokens,
+        "patch_size": _patch_size(shape, patch_size),
+        "mean": mean.tolist(),
+        "std": np.where(std > 1e-6, std, 1).tolist(),
+    }
+
+
+def as_images(batch: Any) -> Float[Array, "B H W C"]:
+    """A batch's images. Tokens (N, D) are an image of N×1 pixels with D channels."""
+    images = batch
+    if isinstance(batch, dict):
+        images = batch["tokens"][:, :, None] if "tokens" in batch else batch.get("image")
+    if images is None or images.ndim not in (3, 4) or images.dtype.kind != "f":
+        found = f"keys {sorted(batch)}" if images is None else f"{images.dtype} of shape {images.shape[1:]}"
+        raise InputError(
+            "an example must be an image of floats in [0, 1] and shape (H, W, C), alone or under the key "
+            f"'image', or 'tokens' of shape (N, D); got {found}"
+        )
+    return images if images.ndim == 4 else images[..., None]
+
+
+def _patch_size(shape: tuple[int, ...], chosen: int | None) -> int:
+    common = math.gcd(*shape[:2])
+    fitting = [size for size in range(1, common + 1) if common % size == 0]
+    if chosen is None:
+        chosen = min(fitting, key=lambda size: abs(size - min(min(shape[:2]) / 4, 16)))
+        if shape[1] > 1 and shape[0] * shape[1] > 4096 * chosen**2:
+            raise InputError(
+                f"images of {shape[0]}×{shape[1]} give over 4,096 patches; set image_size or model.patch_size"
+            )
+    if chosen not in fitting:
+        raise InputError(
+            f"model.patch_size must divide the images' {shape[0]}×{shape[1]} pixels, got {chosen}. "
+            f"Choose from {', '.join(map(str, fitting))}, or set image_size."
+        )
+    return chosen
