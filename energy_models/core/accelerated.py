@@ -36,8 +36,8 @@ class Accelerated:
     α/2. α doubles until the first such failure, and creeps up afterwards. A successful step costs one
     evaluation, which the next step reuses.
 
-    Under a layer norm without `decay`, each token of x keeps its mean and spread, which leaves g as it
-    is. A plain descent lets x grow, and so slows down as if its step were shrinking.
+    Under a layer norm without `decay`, a momentum step keeps each token's mean and spread, which leaves g
+    as it is. A plain descent lets x grow, and so slows down as if its step were shrinking.
 
     Args:
         initial: The first size to try.

@@ -13,7 +13,7 @@ from energy_models.data.source import Dataset
 from energy_models.data.text import decode, read_bytes
 from energy_models.errors import InputError
 
-MAX_BYTES = 256 * limits.MIB
+MAX_BYTES = 64 * limits.MIB
 Symbols = Int[np.ndarray, " N"]
 
 
@@ -30,8 +30,8 @@ def python_manual() -> Dataset:
 
 
 def encode(text: str, alphabet: str, name: str) -> Symbols:
-    """Each character's index in a sorted alphabet. Accents are composed first, as when a file is read."""
-    points, known = _code_points(unicodedata.normalize("NFC", text)), _code_points(alphabet)
+    """Each character's index in a sorted alphabet."""
+    points, known = _code_points(text), _code_points(alphabet)
     table = np.full(0x110000, -1, np.int32)
     table[known] = np.arange(len(known))
     symbols = table[points]

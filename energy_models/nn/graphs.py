@@ -28,6 +28,8 @@ class GraphBlock(nnx.Module):
     """
 
     def __init__(self, block: ETBlock, *, mixing: bool = False) -> None:
+        if block.relative or not block.key_term:
+            raise ValueError("a GraphBlock cannot take a block with relative=True or key_term=False")
         self.block = block
         self.mixing = nnx.Param(jnp.eye(len(block._heads()[0]), dtype=block.param_dtype)) if mixing else None
 

@@ -39,6 +39,8 @@ class CausalET(nnx.Module):
         require_count("rounds", rounds, least=1)
         if len({block.dim for block in blocks}) != 1:
             raise ValueError(f"blocks must be one or more of one width, got widths {[b.dim for b in blocks]}")
+        if not all(block.key_term for block in blocks):
+            raise ValueError("a causal round has no key term to drop: leave the blocks' key_term as it is")
         self.blocks, self.rounds = nnx.List(blocks), rounds
         self.dim, self.param_dtype = blocks[0].dim, blocks[0].param_dtype
 

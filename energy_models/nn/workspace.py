@@ -132,7 +132,8 @@ class Workspace(nnx.Module):
         written, memory = None, self.memory[...]
         if not self.use_running_average if write is None else write:
             written = self.write(tokens, valid)
-            self.memory[...], self.balance[...] = jax.lax.stop_gradient(written.memory), written.imbalance.sum()
+            self.memory[...] = jax.lax.stop_gradient(written.memory).astype(memory.dtype)
+            self.balance[...] = written.imbalance.sum().astype(memory.dtype)
             self.writes[...] += 1
             memory = written.memory if self.write_gradient else self.memory[...]
         if self.attention is not None:

@@ -73,7 +73,7 @@ class Run:
                 its test split, or as a whole if it has none;
                 only in the first case are baselines fitted to it.
         """
-        dataset = self._open(data)
+        dataset = self.task.conform(self._open(data), self._manifest.facts)
         step, weights, merit = self._restored
         folds, can_fit_baselines = self._folds_of(dataset)
         scores = test_results(Scorer(self._models, self._devices), weights, merit, folds)
@@ -170,7 +170,8 @@ def test_results(scorer: Scorer, weights: Weights, merit: np.ndarray | None, fol
     models = scorer.models
     chosen, values = models.chosen(merit), scorer.values(weights, [fold.test for fold in folds])
     scores = [scorer.scores(values[index]) for index in chosen]
-    results: dict[str, Any] = {"test": over_folds(scores), "test_examples": sum(len(fold.test) for fold in folds)}
+    sources = {id(fold.test): fold.test for fold in folds}  # seeds share theirs
+    results: dict[str, Any] = {"test": over_folds(scores), "test_examples": sum(map(len, sources.values()))}
     if verdict := descent_verdict([values[index] for index in chosen]):
         results["descent"] = verdict
     if models.shape:

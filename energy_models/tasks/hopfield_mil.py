@@ -140,13 +140,15 @@ class HopfieldMIL(Task):
                 name: getattr(self, name) for name in ("bag_column", "label_column", "ignore_columns")
             }
             data = bags.open_bags(self.data, positive=self.positive, **columns)
-        if facts is not None:
-            ours, theirs = facts["columns"], _columns(data)
-            if data.shape[1] != facts["features"] or (ours and theirs and ours != theirs):
-                raise InputError(
-                    f"{self.data}: must have the {facts['features']} feature columns that the model was trained on, "
-                    f"in the same order; it has {data.shape[1]}, starting {theirs[:8]} against {ours[:8]}"
-                )
+        return data
+
+    def conform(self, data: Dataset, facts: Facts) -> Dataset:
+        ours, theirs = facts["columns"], _columns(data)
+        if data.shape[1] != facts["features"] or (ours and theirs and ours != theirs):
+            raise InputError(
+                f"the bags must have the {facts['features']} feature columns that the model was trained on, "
+                f"in the same order; they have {data.shape[1]}, starting {theirs[:8]} against {ours[:8]}"
+            )
         return data
 
     def split(self, data: Dataset) -> Sequence[Fold]:

@@ -36,13 +36,14 @@ class ImageTask(Task):
         channels = self.channels
         if facts is not None and not facts["tokens"]:
             size, channels = tuple(facts["shape"][:2]), facts["shape"][2]
-        data = (
-            self.default_data(size, channels)
-            if self.data is None
-            else open_images(self.data, size=size, channels=channels)
-        )
-        if facts is not None and list(as_images(take(data.splits["train"], np.arange(1))).shape[1:]) != facts["shape"]:
-            raise InputError(f"{self.data}: has examples of shape {data.shape}, which the trained model cannot take")
+        if self.data is None:
+            return self.default_data(size, channels)
+        return open_images(self.data, size=size, channels=channels)
+
+    def conform(self, data: Dataset, facts: Facts) -> Dataset:
+        shape = as_images(take(data.splits["train"], np.arange(1))).shape[1:]
+        if list(shape) != facts["shape"]:
+            raise InputError(f"the data has examples of shape {data.shape}, which the trained model cannot take")
         return data
 
     def augmentation(self) -> Augmentation | None:

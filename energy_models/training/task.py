@@ -104,6 +104,10 @@ class Task:
             raise InputError("this task has no data of its own: pass --data, or give em.fit a source")
         return open_images(self.data)
 
+    def conform(self, data: Dataset, facts: Facts) -> Dataset:
+        """Data to evaluate on, with its classes, columns or symbols numbered as the trained model's were."""
+        return data
+
     def split(self, data: Dataset) -> Sequence[Fold]:
         """The folds, whose models train side by side. By default one, from the data's own splits.
 

@@ -98,6 +98,16 @@ def test_sparse_positions_and_walks_equal_dense_ones(rng, monkeypatch):
     np.testing.assert_allclose(positions.return_chances(*inputs), dense[1], atol=1e-12)
 
 
+def test_positions_are_repeatable_where_eigenvalues_repeat():
+    star = Graph.from_edges(450, np.zeros(449, int), np.arange(1, 450))
+    np.testing.assert_array_equal(*(packing.with_cls(star, 4)["positions"] for _ in range(2)))
+
+
+def test_a_block_whose_options_would_be_ignored_is_refused():
+    with pytest.raises(ValueError, match="key_term=False"):
+        GraphBlock(ETBlock(8, key_term=False, rngs=nnx.Rngs(0)))
+
+
 def test_the_largest_graph_of_dd_is_used_whole(real_data):
     source = em.data.open_graphs(real_data / "tu/DD.zip").splits["train"]
     graph = source[int(source.node_counts.argmax())]

@@ -49,9 +49,9 @@ def test_trains_two_seeds_beside_an_equal_vit(tmp_path):
 def test_other_data_is_relabelled_by_name_and_needs_labels(tmp_path):
     task = Classify(data=str(write_stripes(tmp_path / "data", ("level", "upright"), 1)))
     facts = {"shape": [4, 4, 1], "tokens": False, "classes": ["upright", "round", "level"]}
-    assert em.data.take(task.open_data(facts).splits["train"], [0, 1])["label"].tolist() == [2, 0]
-    with pytest.raises(em.InputError, match="labels among the model's classes"):
-        task.open_data({**facts, "classes": ["level", "round"]})
+    assert em.data.take(task.conform(task.open_data(), facts).splits["train"], [0, 1])["label"].tolist() == [2, 0]
+    with pytest.raises(em.InputError, match="classes upright, which the model does not know"):
+        task.conform(task.open_data(), {**facts, "classes": ["level", "round"]})
     with pytest.raises(em.InputError, match="needs a label"):
         em.fit(Classify(), np.zeros((30, 4, 4, 1), np.float32), out=tmp_path / "unlabelled")
 
@@ -74,7 +74,7 @@ def test_every_option_gives_another_training_step():
 
 
 def test_sort_of_clevr_reports_each_subtype_and_its_blind_baseline():
-    task = SortOfClevr(eval_examples=1801)
+    task = SortOfClevr(eval_examples=2000)
     data = task.open_data()
     (fold,) = task.split(data)
     facts = task.describe(data, fold)

@@ -75,9 +75,10 @@ def test_packs_are_dealt_to_devices_and_come_back_in_order():
 def test_another_files_columns_are_matched_by_name():
     source = Graphs([Graph.from_edges([[5, 1, 0], [6, 0, 1]], [0], [1])], [0], ["size", "label=b", "label=c"])
     facts = {"node_columns": ["label=a", "label=b", "size"], "edge_columns": []}
-    assert features.aligned([source[0]], source, facts, "file")[0].nodes.tolist() == [[0, 1, 5], [0, 0, 6]]
-    with pytest.raises(em.InputError, match="lacks the node features age"):
-        features.aligned([source[0]], source, {**facts, "node_columns": ["age"]}, "file")
+    assert features.aligned([source[0]], source, facts)[0].nodes.tolist() == [[0, 1, 5], [0, 0, 6]]
+    for column in ("age", "size=5", "label"):
+        with pytest.raises(em.InputError, match=f"lacks the node features {column}"):
+            features.aligned([source[0]], source, {**facts, "node_columns": [column]})
 
 
 def test_finds_anomalies_that_only_their_neighbours_give_away(tmp_path):
@@ -113,6 +114,11 @@ def test_training_sees_no_held_out_label_and_the_threshold_no_test_label(rng):
 
     values = {"logit": [[1.0, 2.0, -1.0, 0.0]], "label": [[-1, -1, 0, 1]], "calibration": [[0, 1, -1, -1]]}
     assert ETAnomaly().summarise({name: np.array(v) for name, v in values.items()})["macro_f1"] == pytest.approx(1 / 3)
+
+
+def test_an_anomaly_batch_is_the_whole_graph():
+    with pytest.raises(em.InputError, match="batch_size must be 1"):
+        ETAnomaly(batch_size=2)
 
 
 def test_one_percent_still_trains_on_an_anomaly():

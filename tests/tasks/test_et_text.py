@@ -43,6 +43,13 @@ def test_each_held_out_symbol_is_scored_once(size, start, stride):
     assert size == stride or not batch["scored"][:, 0].any()
 
 
+def test_lone_combining_marks_keep_their_symbols(tmp_path):
+    (tmp_path / "marks.txt").write_text("n\u0329 \u0254\u0303 z \u043e\u0301", encoding="utf-8")
+    data = open_text(tmp_path / "marks.txt")
+    again = ETText().conform(data, {"alphabet": "".join(data.classes)})
+    np.testing.assert_array_equal(again.splits["train"], data.splits["train"])
+
+
 def test_training_never_sees_the_held_out_text(text):
     (fold,) = ETText(**SMALL).split(dataclasses.replace(open_text(text), splits={"train": np.arange(1000)}))
     train, validation, test = (part.take(np.arange(len(part))) for part in (fold.train, fold.validation, fold.test))
@@ -92,7 +99,7 @@ def test_learns_a_text_and_continues_it(text, tmp_path, capsys, monkeypatch):
     assert json.loads(capsys.readouterr().out)["examples"] == len(TEXT)
 
     (tmp_path / "fewer.txt").write_text("sat on the mat\nthe ", encoding="utf-8")  # numbers its alphabet otherwise
-    assert run.evaluate(tmp_path / "fewer.txt")["test"]["accuracy"] > 0.7
+    assert run.evaluate(open_text(tmp_path / "fewer.txt"))["test"]["accuracy"] > 0.7
     with pytest.raises(em.InputError, match="a context of 64 needs"):
         em.fit(ETText(), tmp_path / "fewer.txt", out=tmp_path / "short")
 

@@ -14,7 +14,7 @@ def laplacian_positions(
     """Unit eigenvectors 1 to `count` of I − Δ^(−1/2) A Δ^(−1/2), by rising eigenvalue; zeros where there are too few.
 
     Every node needs an edge. Each vector's sign makes its cubes sum to a positive number, which
-    does not depend on the order of the nodes.
+    does not depend on the order of the nodes unless the graph is symmetric.
     """
     positions = np.zeros((nodes, count))
     if not count:
@@ -24,8 +24,7 @@ def laplacian_positions(
     if nodes <= max(_LARGEST_DENSE, 4 * count):
         values, vectors = np.linalg.eigh(adjacency.toarray())
     else:
-        start = np.random.default_rng(0).normal(size=nodes)
-        values, vectors = scipy.sparse.linalg.eigsh(adjacency, count + 1, which="LA", v0=start, ncv=4 * count + 4)
+        values, vectors = scipy.sparse.linalg.eigsh(adjacency, count + 1, which="LA", ncv=4 * count + 4, rng=0)
     vectors = vectors[:, np.argsort(-values)[1 : count + 1]]
     positions[:, : vectors.shape[1]] = np.where((vectors**3).sum(0) < 0, -vectors, vectors)
     return positions

@@ -57,9 +57,8 @@ class _Classifying(Task):
 
     def describe(self, data: Dataset, fold: Fold) -> Facts:
         for name in ("train", "validation", "test"):
-            first = take(getattr(fold, name), np.arange(1))
-            if not isinstance(first, dict) or "label" not in first:
-                raise InputError(f"classifying needs a label for each image, and the {name} split has none")
+            _require_labels(getattr(fold, name), name)
+        first = take(fold.train, np.arange(1))
         batch = self.batch_size // self.accumulate
         return {
             **image_facts(fold, self.model.patch_size, getattr(self, "augment", "none")),
@@ -134,15 +133,13 @@ class Classify(_Classifying, ImageTask):
         print("No --data was given, so the images are generated triangles.", file=sys.stderr)
         return triangles()
 
-    def open_data(self, facts: Facts | None = None) -> Dataset:
-        data = super().open_data(facts)
-        if facts is None or list(data.classes) == facts["classes"]:
+    def conform(self, data: Dataset, facts: Facts) -> Dataset:
+        data = super().conform(data, facts)
+        _require_labels(self.test_source(data), "test")
+        if list(data.classes) in ([], facts["classes"]):
             return data
-        if not data.classes or set(data.classes) - set(facts["classes"]):
-            raise InputError(
-                f"{self.data}: needs labels among the model's classes, {', '.join(facts['classes'][:10])}; "
-                f"it has {', '.join(data.classes[:10]) or 'none'}."
-            )
+        if unknown := [name for name in data.classes if name not in facts["classes"]]:
+            raise InputError(f"the images have the classes {', '.join(unknown[:8])}, which the model does not know.")
         numbers = np.array([facts["classes"].index(name) for name in data.classes], np.int32)
         splits: Any = {name: _Relabelled(source, numbers) for name, source in data.splits.items()}
         return dataclasses.replace(data, splits=splits, classes=tuple(facts["classes"]))
@@ -167,6 +164,11 @@ class SortOfClevr(_Classifying):
             raise InputError("sort-of-clevr generates its own scenes, and takes no --data")
         return sort_of_clevr.sort_of_clevr(self.questions)
 
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        # The first examples: evenly spaced ones could all be the same question.
+        held_out: Any = {name: self._first(data.splits[name]) for name in ("validation", "test")}
+        return super().split(dataclasses.replace(data, splits=data.splits | held_out))
+
     def summarise(self, values: Mapping[str, np.ndarray]) -> Scores:
         correct, kinds = values["accuracy"], values["subtype"]
         by_kind = {sort_of_clevr.SUBTYPES[kind]: float(correct[kinds == kind].mean()) for kind in np.unique(kinds)}
@@ -179,6 +181,9 @@ class SortOfClevr(_Classifying):
         np.add.at(counts, (_labels(train, "subtype"), _labels(train)), 1)
         kinds = _labels(fold.test, "subtype")
         return {"blind": self.summarise({"accuracy": counts.argmax(1)[kinds] == _labels(fold.test), "subtype": kinds})}
+
+    def _first(self, source: Any) -> Subset:
+        return Subset(source, np.arange(len(source))[: self.eval_examples or None])
 
 
 class _Relabelled:
@@ -201,6 +206,12 @@ def trace(model: ImageClassifier, batch: Any) -> Classification:
 @jax.jit
 def _write_and_count(model: ImageClassifier, batch: Any) -> tuple[ImageClassifier, Array]:
     return model, jnp.sum(trace(model, batch).logits.argmax(-1) == batch["label"])
+
+
+def _require_labels(source: Any, split: str) -> None:
+    first = take(source, np.arange(1))
+    if not isinstance(first, dict) or "label" not in first:
+        raise InputError(f"classifying needs a label for each image, and the {split} split has none")
 
 
 def _labels(source: Any, name: str = "label") -> np.ndarray:

@@ -130,17 +130,19 @@ class ETAnomaly(Task):
         super().__post_init__()
         require_range(self, "train_share", 0, 0.99, above=True)
         require_range(self, "splits", 1)
+        if self.batch_size != 1:
+            raise InputError(f"batch_size must be 1, since each update takes the whole graph; got {self.batch_size}")
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
         if self.data is None:
             print("No --data was given, so the graph is generated.", file=sys.stderr)
             return generated_network()
         options: dict[str, Any] = {name: getattr(self, name) for name in ("label_column", "ignore_columns", "positive")}
-        data = open_network(self.data, **options)
-        if facts is None:
-            return data
+        return open_network(self.data, **options)
+
+    def conform(self, data: Dataset, facts: Facts) -> Dataset:
         network = _network(data)
-        (graph,) = features.aligned([network.graph], network, facts, self.data)
+        (graph,) = features.aligned([network.graph], network, facts)
         columns: dict[str, Any] = {name: tuple(facts[name]) for name in features.columns_of(network)}
         return dataclasses.replace(data, splits={"train": dataclasses.replace(network, graph=graph, **columns)})
 

@@ -110,14 +110,14 @@ class ETGraphs(Task):
         if self.data is None:
             print("No --data was given, so the graphs are generated.", file=sys.stderr)
             return generated_graphs()
-        data = open_graphs(self.data, label_column=self.label_column, ignore_columns=self.ignore_columns)
-        if facts is None:
-            return data
+        return open_graphs(self.data, label_column=self.label_column, ignore_columns=self.ignore_columns)
+
+    def conform(self, data: Dataset, facts: Facts) -> Dataset:
         source = _graphs(data)
         if unknown := sorted(set(data.classes) - set(facts["classes"])):
-            raise InputError(f"{self.data}: has the classes {', '.join(unknown[:8])}, which the model does not know.")
+            raise InputError(f"the graphs have the classes {', '.join(unknown[:8])}, which the model does not know.")
         labels = np.array([facts["classes"].index(name) for name in data.classes])[source.labels]
-        graphs = features.aligned([source[i] for i in range(len(source))], source, facts, self.data)
+        graphs = features.aligned([source[i] for i in range(len(source))], source, facts)
         graphs_as_trained: Any = Graphs(graphs, labels, facts["node_columns"], facts["edge_columns"])
         return dataclasses.replace(data, splits={"train": graphs_as_trained}, classes=tuple(facts["classes"]))
 
@@ -199,7 +199,8 @@ class ETGraphs(Task):
 
     def prepare(self, graph: Graph) -> Graph:
         """The graph with the features that this task adds, ready for `pack_graphs` and a trained model."""
-        return dataclasses.replace(graph, nodes=features.enriched(graph, self.degrees, self.walks))
+        edges = (np.arcsinh(graph.edges) / np.arcsinh(1)).astype(np.float32)
+        return dataclasses.replace(graph, nodes=features.enriched(graph, self.degrees, self.walks), edges=edges)
 
     def _examples(self, data: Dataset) -> list[dict[str, Any]]:
         source = _graphs(data)

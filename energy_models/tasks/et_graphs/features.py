@@ -48,14 +48,16 @@ def columns_of(source: Any) -> Facts:
     return {"node_columns": list(source.node_columns), "edge_columns": list(source.edge_columns)}
 
 
-def aligned(graphs: Sequence[Graph], source: Any, facts: Facts, name: object) -> list[Graph]:
+def aligned(graphs: Sequence[Graph], source: Any, facts: Facts) -> list[Graph]:
     """Graphs with the columns that a model was trained on. A category that either side lacks is all zeros."""
 
     def chooser(kind: str) -> Float[np.ndarray, "theirs ours"]:
         theirs, ours = getattr(source, f"{kind}_columns"), facts[f"{kind}_columns"]
-        families = {column.partition("=")[0] for column in theirs}
-        if missing := [column for column in ours if column.partition("=")[0] not in families]:
-            raise InputError(f"{name}: lacks the {kind} features {', '.join(missing[:8])}, which the model needs.")
+        families = {column.partition("=")[:2] for column in theirs}
+        if missing := [column for column in ours if column.partition("=")[:2] not in families]:
+            raise InputError(
+                f"the data lacks the {kind} features {', '.join(missing[:8])}, or has them as another kind."
+            )
         return np.equal.outer(np.array(theirs, str), np.array(ours, str)).astype(np.float32)
 
     nodes, edges = chooser("node"), chooser("edge")

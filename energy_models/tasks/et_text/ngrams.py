@@ -1,6 +1,8 @@
 """Counting models of text, the baselines that need no training loop."""
 
 import numpy as np
+import scipy.sparse
+import scipy.special
 from jaxtyping import Float, Int
 
 from energy_models.data.characters import Symbols
@@ -38,13 +40,32 @@ def kneser_ney_bits(symbols: Symbols, counted: int, vocabulary: int) -> Float[np
     return np.stack(bits)
 
 
-def neighbour_probabilities(symbols: Symbols, vocabulary: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """P(w), P(w | the symbol before) and P(w | the symbol after), the last two as (given, w)."""
-    symbols = symbols[-MAX_COUNTED:].astype(np.int64)
-    alone = (np.bincount(symbols, minlength=vocabulary) + 1) / (len(symbols) + vocabulary)
-    pairs = np.bincount(symbols[:-1] * vocabulary + symbols[1:], minlength=vocabulary**2).reshape(vocabulary, -1)
-    after, before = ((counts + alone) / (counts.sum(1, keepdims=True) + 1) for counts in (pairs, pairs.T))
-    return alone, after, before
+class NeighbourCounts:
+    """Guesses at a hidden symbol: by its "frequency", and by naive Bayes on those of its "neighbours" that show."""
+
+    def __init__(self, symbols: Symbols, vocabulary: int) -> None:
+        symbols = symbols[-MAX_COUNTED:]
+        self._alone = (np.bincount(symbols, minlength=vocabulary) + 1) / (len(symbols) + vocabulary)
+        self._pairs = scipy.sparse.csr_array(
+            (np.ones(len(symbols) - 1), (symbols[:-1], symbols[1:])), (vocabulary,) * 2
+        )
+
+    def scores(
+        self, symbols: Int[np.ndarray, "B N"], hidden: np.ndarray, scored: np.ndarray
+    ) -> dict[str, dict[str, float]]:
+        """Each guess's total bits and right answers, over the symbols that are hidden and scored."""
+        rows, places = np.nonzero(hidden & scored)
+        targets, visible = symbols[rows, places], np.pad(~hidden, [(0, 0), (1, 1)])
+        frequency = neighbours = np.tile(np.log(self._alone), (len(rows), 1))
+        for side, pairs in ((-1, self._pairs), (1, self._pairs.T.tocsr())):
+            counts = pairs[symbols[rows, (places + side) % symbols.shape[1]]].toarray()
+            neighbours = neighbours + visible[rows, places + 1 + side, None] * np.log1p(counts / self._alone)
+
+        def totals(logits: np.ndarray) -> dict[str, float]:
+            nats = -scipy.special.log_softmax(logits, axis=1)[np.arange(len(rows)), targets].sum()
+            return {"bits": nats / np.log(2), "correct": np.sum(logits.argmax(1) == targets), "characters": len(rows)}
+
+        return {"frequency": totals(frequency), "neighbours": totals(neighbours)}
 
 
 def _before(codes: Codes) -> Codes:

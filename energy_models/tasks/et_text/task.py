@@ -31,7 +31,7 @@ from energy_models.training.task import Facts, Fold, Scores, Task
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MAX_ALPHABET = 10_000
+_MAX_ALPHABET, _CHUNK = 10_000, 256
 
 
 @dataclass(frozen=True)
@@ -100,11 +100,11 @@ class ETText(Task):
     def open_data(self, facts: Facts | None = None) -> Dataset:
         if self.data is None:
             print("No --data was given, so the text is Python's own manual.", file=sys.stderr)
-        data = characters.python_manual() if self.data is None else characters.open_text(self.data)
-        if facts is None:
-            return data
-        renumbered: Any = characters.encode("".join(data.classes), facts["alphabet"], str(self.data))
-        symbols = renumbered[data.splits["train"]]
+        return characters.python_manual() if self.data is None else characters.open_text(self.data)
+
+    def conform(self, data: Dataset, facts: Facts) -> Dataset:
+        renumbered: Any = characters.encode("".join(data.classes), facts["alphabet"], "the text")
+        symbols = renumbered[self._symbols(data, least=0)]
         return dataclasses.replace(data, splits={"train": symbols}, classes=tuple(facts["alphabet"]))
 
     def split(self, data: Dataset) -> Sequence[Fold]:
@@ -224,22 +224,12 @@ class ETText(Task):
         return jax.vmap(model.read)(symbols, hidden), symbols, scored & hidden
 
     def _masked_baselines(self, fold: Fold, vocabulary: int) -> dict[str, Scores]:
-        """A character's frequency, and naive Bayes on whichever of its two neighbours are visible."""
-        alone, after, before = map(np.log, ngrams.neighbour_probabilities(fold.train.symbols, vocabulary))
-        batch = next(chunks(fold.test, len(fold.test)))
-        hidden = np.asarray(self._hide(example_keys(np.arange(len(fold.test)))))
-        symbols, (rows, places) = np.pad(batch["symbols"], [(0, 0), (1, 1)]), np.nonzero(hidden & batch["scored"])
-        visible, targets = np.pad(~hidden, [(0, 0), (1, 1)]), symbols[rows, places + 1]
-        evidence = sum(
-            visible[rows, places + side, None] * (given[symbols[rows, places + side]] - alone)
-            for side, given in ((0, after), (2, before))
-        )
-
-        def scores(logits: Any) -> Scores:
-            bits = optax.softmax_cross_entropy_with_integer_labels(logits, targets) / math.log(2)
-            return self.summarise({"bits": bits, "correct": logits.argmax(-1) == targets, "characters": len(targets)})  # type: ignore[dict-item]
-
-        return {"frequency": scores(alone + 0 * evidence), "neighbours": scores(alone + evidence)}
+        guessers, parts = ngrams.NeighbourCounts(fold.train.symbols, vocabulary), []
+        for number, batch in enumerate(chunks(fold.test, _CHUNK)):
+            hidden = np.asarray(self._hide(example_keys(number * _CHUNK + np.arange(len(batch["symbols"])))))
+            parts.append(guessers.scores(batch["symbols"], hidden, batch["scored"]))
+        joined = jax.tree.map(lambda *values: np.array(values), *parts)
+        return {name: self.summarise(joined[name]) for name in parts[0]}
 
     def _equal_transformer(self) -> TextModel:
         """As many layers as leave the MLP at least twice the tokens' width, with that MLP sized to match."""

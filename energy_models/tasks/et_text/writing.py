@@ -1,6 +1,7 @@
 """A language model that knows its alphabet, and so reads and writes text."""
 
 import math
+import unicodedata
 from typing import Any
 
 import jax
@@ -23,8 +24,9 @@ class CharacterModel(LanguageModel):
         self.alphabet, self.context = alphabet, context
 
     def encode(self, text: str) -> Symbols:
-        """The symbols of a text, with line ends as a file's are read."""
-        return encode(text.replace("\r\n", "\n").replace("\r", "\n"), self.alphabet, "the prompt")
+        """The symbols of a text, with line ends and accents as a file's are read."""
+        text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+        return encode(text, self.alphabet, "the prompt")
 
     def write(self, prompt: str = "", length: int = 500, *, temperature: float = 0.8, seed: int = 0) -> str:
         """The prompt and `length` more characters. A masked model instead fills in each _ of the prompt.
