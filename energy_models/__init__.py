@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from energy_models.core.rules import Step, StepRule
     from energy_models.errors import InputError
     from energy_models.hopfield._retrieval import retrieve
+    from energy_models.runs.curves import learning_curve
     from energy_models.runs.fitting import fit
     from energy_models.runs.run import Run, load
     from energy_models.training.optimizer import AdamW
@@ -59,6 +60,7 @@ __all__ = [
     "energies",
     "fit",
     "hopfield",
+    "learning_curve",
     "load",
     "nn",
     "plot",
@@ -82,6 +84,7 @@ _HOMES = {
     "core.rules": ("Step", "StepRule"),
     "hopfield._retrieval": ("retrieve",),
     "errors": ("InputError",),
+    "runs.curves": ("learning_curve",),
     "runs.fitting": ("fit",),
     "runs.run": ("Run", "load"),
     "training.optimizer": ("AdamW",),

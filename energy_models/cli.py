@@ -14,8 +14,8 @@ from energy_models.tasks import BUILT_IN
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Exits with 2 for a mistake in the input, and with 1 if training fails."""
     parser = _parser()
-    options, rest = parser.parse_known_args(argv)
-    if rest and options.command is not _train:
+    options, rest = parser.parse_known_args(_with_task(list(sys.argv[1:] if argv is None else argv)))
+    if rest and options.command not in (_train, _curve):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.settings = rest
     if os.getcwd() not in sys.path:  # for a user's own task, as `python -m` would find it
@@ -28,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _with_task(argv: list[str]) -> list[str]:
+    """Where a recipe names the task, mark its place, or argparse would take the value of a setting for it."""
+    omitted = argv[:1] in (["train"], ["curve"]) and "".join(argv[1:2]).startswith("-") and not BUILT_IN.keys() & argv
+    return [argv[0], "", *argv[1:]] if omitted else argv
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,11 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     listing = "".join(f"  {name:14} {summary}\n" for name, summary in tasks.items())
     epilog = f"tasks:\n{listing}\nEach setting is a flag too, such as --steps or --model.dim: see `train TASK --help`."
     train = command("train", _train, "train a task, or resume its run", add_help=False, epilog=epilog)
-    train.add_argument("task", nargs="?", metavar="TASK")
-    train.add_argument("-h", "--help", action="store_true", help="show this help, and a task's settings")
-    train.add_argument("--config", metavar="RECIPE.toml", help="settings, which flags override")
-    train.add_argument("--out", metavar="RUN", help="the run folder (default: runs/TASK)")
-    train.add_argument("--distributed", action="store_true", help="join the other hosts of a slice or cluster")
+    curve = command("curve", _curve, "train a task and its baselines on several amounts of data", add_help=False)
+    for sub, folder in ((train, "runs/TASK"), (curve, "runs/TASK-curve")):
+        sub.add_argument("task", nargs="?", metavar="TASK", help="by default the one that the recipe names")
+        sub.add_argument("-h", "--help", action="store_true", help="show this help, and a task's settings")
+        sub.add_argument("--config", metavar="RECIPE.toml", help="settings, which flags override")
+        sub.add_argument("--out", metavar="RUN", help=f"the folder (default: {folder})")
+        sub.add_argument("--distributed", action="store_true", help="join the other hosts of a slice or cluster")
+    curve.add_argument("--sizes", type=int, nargs="+", default=[], metavar="N", help="numbers of training examples")
 
     evaluate = command("eval", _evaluate, "score a run on test data")
     evaluate.add_argument("run", metavar="RUN")
@@ -91,26 +100,49 @@ def _box(text: str) -> tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
-def _train(options: argparse.Namespace) -> None:
+def _configured(options: argparse.Namespace, suffix: str = "") -> tuple[Any, str]:
+    """The task with its settings, and its folder."""
     if options.help:
         options.parser.print_help()
-        if options.task is None:
-            return
-    elif options.task is None:
-        raise InputError(f"train needs a task: {', '.join(BUILT_IN)}, or module:name for your own")
-    from energy_models.training.devices import is_first_host, start_jax
+        if not options.task and not options.config:
+            options.parser.exit()
+    elif not options.task and not options.config:
+        raise InputError(f"name a task first: {', '.join(BUILT_IN)}, or module:name for your own")
+    from energy_models.training.devices import start_jax
 
     start_jax(distributed=options.distributed)
+    from energy_models.tasks.lookup import configure, recipe_task
+
+    name = options.task or recipe_task(options.config)
+    task = configure(name, options.config, ["--help"] if options.help else options.settings)
+    return task, options.out or os.path.join("runs", name.rpartition(":")[2] + suffix)
+
+
+def _train(options: argparse.Namespace) -> None:
+    task, out = _configured(options)
     from energy_models.runs.fitting import fit
     from energy_models.runs.reporting import summary
-    from energy_models.tasks.lookup import configure
+    from energy_models.training.devices import is_first_host
     from energy_models.training.folder import to_json
 
-    task = configure(options.task, options.config, ["--help"] if options.help else options.settings)
-    run = fit(task, out=options.out or os.path.join("runs", options.task.rpartition(":")[2]))
+    run = fit(task, out=out)
     if is_first_host():
         print(f"\n{summary(run.results or {})}\nReport: {run.path / 'report.html'}\n", file=sys.stderr)
         print(to_json(run.results))
+
+
+def _curve(options: argparse.Namespace) -> None:
+    task, out = _configured(options, "-curve")
+    from energy_models.runs.curves import curve_table, learning_curve
+    from energy_models.training.devices import is_first_host
+    from energy_models.training.folder import to_json
+
+    if not options.sizes:
+        raise InputError("curve needs --sizes, such as --sizes 200 500 1000")
+    curves = learning_curve(task, options.sizes, out=out)
+    if is_first_host():
+        print(f"\n{curve_table(task, curves).markdown()}\nReport: {out}/report.html\n", file=sys.stderr)
+        print(to_json(curves))
 
 
 def _evaluate(options: argparse.Namespace) -> None:

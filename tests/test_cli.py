@@ -111,7 +111,7 @@ def test_inspect(tiny_tfds):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("train", "train needs a task"),
+        ("train", "name a task first"),
         ("train et-image", "Did you mean et-images?"),
         ("train et-images --model.dimm 3", "Did you mean --model.dim?"),
         ("train et-images --steps 0", "steps must be at least 1"),
@@ -122,6 +122,11 @@ def test_inspect(tiny_tfds):
         ("train et-images --model-shards 3", "must divide the number of devices"),
         ("train absent.module:task", "cannot import the task"),
         ("train json:loads", "must be an em.Task"),
+        ("curve order", "needs --sizes"),
+        ("curve order --sizes 20 3000", "at most the 2,015 examples"),
+        ("curve et-images --sizes 20", "setting train_size"),
+        ("train order --start-from absent", "no such run folder"),
+        ("train sort --data x", "takes no --data"),
         ("eval absent", "no such run folder"),
         ("eval .", "is not a run folder"),
         ("report absent", "no such run folder"),
@@ -137,6 +142,20 @@ def test_a_users_own_task(tmp_path):
     results = json.loads(run("train", "tests.toy:Toy", "--steps", 2, "--noise", 0.5, "--out", tmp_path / "run"))
     assert "noise = 0.5" in (tmp_path / "run/config.toml").read_text()
     assert json.loads(run("eval", tmp_path / "run"))["test"] == results["test"]
+
+
+def test_a_learning_curve_from_a_recipe_that_names_its_task(tmp_path):
+    (tmp_path / "recipe.toml").write_text('task = "order"\nsteps = 60\nagainst = []\nmodel.kind = "mlp"')
+    command = ("curve", "--config", tmp_path / "recipe.toml", "--seeds", 2, "--out", tmp_path / "curve", "--sizes")
+    first = json.loads(run(*command, 2000))["mlp"]
+    written = (tmp_path / "curve/2000/results.json").stat().st_mtime_ns
+    both = json.loads(run(*command, 20, 2000))["mlp"]
+    assert both["20"]["accuracy"] < 0.6 < both["2000"]["accuracy"] == first["2000"]["accuracy"]
+    assert both["20"]["accuracy_std"] > 0
+    assert (tmp_path / "curve/2000/results.json").stat().st_mtime_ns == written
+    assert json.loads((tmp_path / "curve/curve.json").read_text())["curves"]["mlp"] == both
+    assert "data:image/png" in (tmp_path / "curve/report.html").read_text()
+    assert "is not a learning curve" in run("curve", "order", "--sizes", 20, "--out", tmp_path, status=2)
 
 
 def test_help_lists_the_tasks_and_their_settings():

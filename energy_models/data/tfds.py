@@ -6,7 +6,7 @@ The folder is found here, not by `tfds.builder`, which may consult Google Cloud 
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from etils import epath
@@ -23,7 +23,11 @@ VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
 def open_tfds_name(name: str, size: Size | None, channels: int | None) -> Dataset:
-    """Opens `NAME[/CONFIG][:VERSION]`, by default the newest version that is prepared."""
+    return open_tfds_folder(prepared_folder(name), size, channels)
+
+
+def prepared_folder(name: str) -> epath.Path:
+    """The folder of `NAME[/CONFIG][:VERSION]`, by default the newest version that is prepared."""
     parts = NAME.fullmatch(name)
     if parts is None:
         raise InputError(f"tfds:{name}: expected tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:1.0.0.")
@@ -43,43 +47,73 @@ def open_tfds_name(name: str, size: Size | None, channels: int | None) -> Datase
             f"tfds:{name}: is not prepared in {data_dir}. Set TFDS_DATA_DIR to where it is, or prepare it: "
             + _how_to_prepare(name, data_dir)
         )
-    return open_tfds_folder(versions[-1], size, channels)
+    return versions[-1]
 
 
 def open_tfds_folder(folder: epath.Path, size: Size | None, channels: int | None) -> Dataset:
-    os.environ.setdefault("NO_GCE_CHECK", "true")
-    import tensorflow_datasets as tfds
-
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    tfds = _library()
     with limits.reading(os.fspath(folder), "TFDS data set"):
-        builder = tfds.builder_from_directory(folder)
-        info = builder.info
-        if info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
-            stored_as = info.file_format.value if info.file_format else "tfrecord"
-            raise InputError(
-                f"{folder}: is prepared as {stored_as}, which cannot be read by index. Prepare it again in "
-                f"another folder, and set TFDS_DATA_DIR to that: {_how_to_prepare(info.name, 'FOLDER')}"
-            )
+        info, parse, sources = _open(folder)
         image = _feature(info, tfds.features.Image, "image")
         if image is None:
             raise InputError(f'{folder}: needs a feature "image", or exactly one Image. It has {info.features}.')
         label = _feature(info, tfds.features.ClassLabel, "label")
         classes = tuple(info.features[label].names) if label else ()
-        # Parsing without decoding leaves images to our decoder, and other features' decoders unused.
-        parse = tfds.core.example_parser.ExampleParserNp(info.features.get_serialized_info()).parse_example
-        filled = [split for split in info.splits if info.splits[split].num_examples]
-        known = {splits.split_named(split) or "": split for split in sorted(filled, reverse=True)}
-        if len(filled) > 1:
-            known.pop("", None)
-        if not known:
-            raise InputError(f"{folder}: has no train split with examples. Its splits: {list(info.splits)}.")
-        records: dict[str, Records] = {}
-        for split, own in splits.in_order(known, os.fspath(folder)).items():
-            source = builder.as_data_source(own, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
-            records[split] = _Records(f"{folder} ({own})", source, parse, image, label)
+        records: dict[str, Records] = {
+            split: _Records(f"{folder} ({own})", source, parse, image, label)
+            for split, (own, source) in sources.items()
+        }
     digest = digests.Digest()
     digest.add(info.full_name, {split: len(source) for split, source in records.items()})
     return encoded_dataset("tfds", records, classes, digest, size, channels)
+
+
+def read_texts(folder: epath.Path, features: Sequence[str], limit: int) -> tuple[str, dict[str, list[list[str]]]]:
+    """The data set's name, and each split's rows of some text features, if they take at most `limit` bytes."""
+    with limits.reading(os.fspath(folder), "TFDS data set"):
+        info, parse, sources = _open(folder)
+        if not all(name in info.features for name in features):
+            raise InputError(f"{folder}: needs the features {' and '.join(features)}. It has {info.features}.")
+        limits.check_size(os.fspath(folder), int(info.dataset_size), limit)
+        rows = {
+            split: [[bytes(example[name]).decode() for name in features] for example in map(parse, source)]
+            for split, (_, source) in sources.items()
+        }
+    return info.config_name or info.name, rows
+
+
+def _library() -> Any:
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    return tfds
+
+
+def _open(folder: epath.Path) -> tuple[Any, Callable[[bytes], Any], dict[str, tuple[str, Any]]]:
+    """The data set's description, the parser of a record, and each split's own name and raw records."""
+    tfds = _library()
+    builder = tfds.builder_from_directory(folder)
+    info = builder.info
+    if info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
+        stored_as = info.file_format.value if info.file_format else "tfrecord"
+        raise InputError(
+            f"{folder}: is prepared as {stored_as}, which cannot be read by index. Prepare it again in "
+            f"another folder, and set TFDS_DATA_DIR to that: {_how_to_prepare(info.name, 'FOLDER')}"
+        )
+    # Parsing without decoding leaves images to our decoder, and other features' decoders unused.
+    parse = tfds.core.example_parser.ExampleParserNp(info.features.get_serialized_info()).parse_example
+    filled = [split for split in info.splits if info.splits[split].num_examples]
+    known = {splits.split_named(split) or "": split for split in sorted(filled, reverse=True)}
+    if len(filled) > 1:
+        known.pop("", None)
+    if not known:
+        raise InputError(f"{folder}: has no train split with examples. Its splits: {list(info.splits)}.")
+    sources = {
+        split: (own, builder.as_data_source(own, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES))
+        for split, own in splits.in_order(known, os.fspath(folder)).items()
+    }
+    return info, parse, sources
 
 
 class _Records:

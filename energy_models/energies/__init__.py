@@ -5,6 +5,7 @@ from energy_models.energies._binary import classical_hopfield, dense_hopfield
 from energy_models.energies._graph import graph_attention
 from energy_models.energies._memory import dense_memory, logsumexp_memory, overlap_memory
 from energy_models.energies._modern import epanechnikov, modern_hopfield
+from energy_models.energies._relational import relational
 
 __all__ = [
     "attention",
@@ -17,4 +18,5 @@ __all__ = [
     "logsumexp_memory",
     "modern_hopfield",
     "overlap_memory",
+    "relational",
 ]

@@ -147,6 +147,11 @@ def _plain_logsumexp(
     if bias is not None:
         require_shape("bias", bias, "H N M", H=len(q), N=q.shape[1], M=k.shape[1])
         scores += jnp.asarray(bias, scores.dtype)
+    return masked_logsumexp(scores, mask)
+
+
+def masked_logsumexp(scores: Float[Array, "H N M"], mask: Bool[Array, "#N #M"] | None) -> Float[Array, "H N"]:
+    """log Σ_m exp(scores) where the mask is true; 0 for a row in which it never is."""
     if mask is None:
         return jax.nn.logsumexp(scores, axis=-1)
     sees_any = mask.any(-1, keepdims=True)

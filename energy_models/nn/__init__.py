@@ -1,5 +1,6 @@
 """Flax NNX modules. They own parameters, and leave the dynamics to `descend`."""
 
+from energy_models.nn.abstractor import Abstractor
 from energy_models.nn.classifier import ImageClassifier
 from energy_models.nn.et_block import ETBlock
 from energy_models.nn.et_checkpoint import load_et_checkpoint
@@ -8,10 +9,14 @@ from energy_models.nn.hopfield import HopfieldAssociation, HopfieldLookup, Hopfi
 from energy_models.nn.images import ImageCompleter, ImageET
 from energy_models.nn.language import CausalET, LanguageModel
 from energy_models.nn.patches import patchify, random_patch_mask, unpatchify
+from energy_models.nn.relational import RelationalAttention
+from energy_models.nn.seq2seq import Seq2Seq
+from energy_models.nn.symbols import PositionalSymbols, RelativeSymbols, RetrievedSymbols
 from energy_models.nn.transformer import Transformer
 from energy_models.nn.workspace import ImageWorkspace, Workspace, balance_loss
 
 __all__ = [
+    "Abstractor",
     "CausalET",
     "ETBlock",
     "GraphBlock",
@@ -24,6 +29,11 @@ __all__ = [
     "ImageET",
     "ImageWorkspace",
     "LanguageModel",
+    "PositionalSymbols",
+    "RelationalAttention",
+    "RelativeSymbols",
+    "RetrievedSymbols",
+    "Seq2Seq",
     "Transformer",
     "Workspace",
     "balance_loss",

@@ -1,7 +1,7 @@
 """Figures, from results and arrays."""
 
 from energy_models.plot._animation import animation
-from energy_models.plot._curves import energy, terms, training
+from energy_models.plot._curves import energy, learning_curve, terms, training
 from energy_models.plot._graphs import graph
 from energy_models.plot._images import image_grid, patch_map
 from energy_models.plot._landscapes import barrier, census, plane
@@ -15,6 +15,7 @@ __all__ = [
     "energy",
     "graph",
     "image_grid",
+    "learning_curve",
     "patch_map",
     "plane",
     "recall",

@@ -61,6 +61,21 @@ def training(metrics: Mapping[Any, Sequence[Mapping[str, Any]]], name: str = "lo
     return ax
 
 
+def learning_curve(
+    curves: Mapping[Any, Mapping[Any, Mapping[str, float]]], score: str = "accuracy", *, ax: Axes | None = None
+) -> Axes:
+    """Plot `curves[model][size][score]` by size, in a band of ± SCORE_std. `em.learning_curve` gives such curves."""
+    ax, entries = axes(ax), []
+    for (label, curve), style in zip(curves.items(), styles(), strict=False):
+        points = [(int(size), s[score], s.get(f"{score}_std", 0)) for size, s in curve.items() if score in s]
+        sizes, means, spreads = np.array(sorted(points), float).reshape(-1, 3).T
+        entries.append((ax.plot(sizes, means, marker="o", markersize=4, **style)[0], label))
+        ax.fill_between(sizes, means - spreads, means + spreads, color=style["color"], alpha=0.15, linewidth=0)
+    ax.set(xlabel="training examples", ylabel=f"test {score.replace('_', ' ')}")
+    legend(ax, entries)
+    return ax
+
+
 def _rows(curves: Any, relative: bool) -> Float[np.ndarray, "examples steps+1"]:
     rows = np.asarray(curves, float).reshape(-1, curves.shape[-1])
     return rows - rows[:, :1] if relative else rows

@@ -18,6 +18,7 @@ from energy_models.data.wrapping import as_dataset
 from energy_models.errors import InputError
 from energy_models.runs.reporting import write_report
 from energy_models.runs.run import Run, baseline_results, rival_folder, test_results, weights_to_use
+from energy_models.runs.starting import stored_weights
 from energy_models.training.devices import Devices, on_first_host
 from energy_models.training.folder import Manifest, RunFolder
 from energy_models.training.lock import exclusive
@@ -60,9 +61,25 @@ def fit(
     folder = RunFolder(out)
     on_first_host(folder.require_usable)
     dataset = task.open_data() if data is None else as_dataset(data)
-    if task.data is not None and os.path.exists(os.path.expanduser(task.data)):  # so that `eval` works from anywhere
-        task = dataclasses.replace(task, data=os.path.abspath(os.path.expanduser(task.data)))
+    task = dataclasses.replace(task, data=_absolute(task.data), start_from=_absolute(task.start_from))
     return _fit(task, dataset, folder, optimizer, own_data=data is not None)
+
+
+def _absolute(path: str | None) -> str | None:
+    """So that a run can be scored and resumed from any folder."""
+    local = path is not None and os.path.exists(os.path.expanduser(path))
+    return os.path.abspath(os.path.expanduser(path or "")) if local else path
+
+
+def _rivals(task: Task) -> dict[str, Task]:
+    """The trained baselines, each with the start that matches the task's own."""
+    if task.start_from is None:
+        return dict(task.rivals())
+    source = RunFolder(task.start_from)
+    return {
+        name: dataclasses.replace(rival, start_from=os.fspath(rival_folder(source, name).path))
+        for name, rival in task.rivals().items()
+    }
 
 
 def _fit(
@@ -76,6 +93,12 @@ def _fit(
     trainer = Trainer(models, folds, optimizer or task.optimizer.build(task.steps), Devices(task.model_shards))
     config_text(task)
     trainer.rehearse()
+    rival_tasks, first = _rivals(task), None
+    if task.start_from is not None and not folder.has_checkpoint():
+        first = stored_weights(task.start_from, models)
+        for name, rival in rival_tasks.items():
+            if not RunFolder(rival.start_from or "").has_checkpoint():
+                raise InputError(f"start_from: {task.start_from} has no baseline {name} for this run's to start from.")
 
     with contextlib.ExitStack() as stack:
         guards: list[Callable[[], None]] = []
@@ -88,10 +111,10 @@ def _fit(
         if folder.results() is not None:
             print(f"{folder.path} is already finished at step {task.steps}; nothing was trained.", file=sys.stderr)
             return Run(folder, task)
-        state, best = trainer.train(folder, require_held)
+        state, best = trainer.train(folder, require_held, first)
         rivals = {
             name: _fit(rival, data, rival_folder(folder, name), optimizer, own_data)
-            for name, rival in task.rivals().items()
+            for name, rival in rival_tasks.items()
         }
         on_first_host(require_held)
         _conclude(trainer, folder, folds, rivals, *weights_to_use(state.weights, best))

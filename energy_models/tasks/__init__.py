@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from energy_models.tasks.et_images.task import ETImages, ImageModel
     from energy_models.tasks.et_text.task import ETText, TextModel
     from energy_models.tasks.hopfield_mil import BagModel, HopfieldMIL
+    from energy_models.tasks.relational.sequences import Mathematics, Sort
+    from energy_models.tasks.relational.settings import SequenceModel, TupleModel
+    from energy_models.tasks.relational.tuples import Order, SetGame
 
 __all__ = [
     "AnomalyModel",
@@ -24,8 +27,14 @@ __all__ = [
     "GraphModel",
     "HopfieldMIL",
     "ImageModel",
+    "Mathematics",
+    "Order",
+    "SequenceModel",
+    "SetGame",
+    "Sort",
     "SortOfClevr",
     "TextModel",
+    "TupleModel",
 ]
 
 
@@ -42,6 +51,10 @@ BUILT_IN = {
     "hopfield-mil": _Entry("HopfieldMIL", "Hopfield pooling classifies bags of instances, by cross-validation"),
     "classify": _Entry("Classify", "a ViT, an Associative Transformer or an Energy Transformer classifies images"),
     "sort-of-clevr": _Entry("SortOfClevr", "the same models answer questions about six coloured shapes"),
+    "order": _Entry("Order", "an Abstractor learns a hidden order of objects from pairs"),
+    "set": _Entry("SetGame", "an Abstractor says whether three cards are a set"),
+    "sort": _Entry("Sort", "an Abstractor learns to sort objects from few examples"),
+    "math": _Entry("Mathematics", "an Abstractor answers mathematics questions, character by character"),
 }
 _HOMES = {
     "classify.models": ("ClassifierModel",),
@@ -51,6 +64,9 @@ _HOMES = {
     "et_images.task": ("ETImages", "ImageModel"),
     "et_text.task": ("ETText", "TextModel"),
     "hopfield_mil": ("HopfieldMIL", "BagModel"),
+    "relational.sequences": ("Mathematics", "Sort"),
+    "relational.settings": ("SequenceModel", "TupleModel"),
+    "relational.tuples": ("Order", "SetGame"),
 }
 
 

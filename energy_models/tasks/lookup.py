@@ -31,6 +31,14 @@ def configure(name: str, recipe: str | None, flags: Sequence[str]) -> Task:
     return task
 
 
+def recipe_task(recipe: str) -> str:
+    """The name of the task that a recipe is for."""
+    name, _ = read_task_recipe(recipe)
+    if name is None:
+        raise InputError(f"{recipe}: names no task. Give one first, as in `train et-images --config ...`.")
+    return name
+
+
 def find_task(name: str) -> Task:
     """A built-in task, or the `Task` class or instance that "module:name" imports."""
     if name in tasks.BUILT_IN:

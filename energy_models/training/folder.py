@@ -125,12 +125,15 @@ class RunFolder:
         elif others:
             raise InputError(f"{self.path}: is not a run, and holds {min(others)}. Choose a new or empty folder.")
 
+    def has_checkpoint(self) -> bool:
+        """Whether training has saved any step."""
+        return self.checkpoints.exists() and any(entry.name.isdecimal() for entry in self.checkpoints.iterdir())
+
     def claim(self, task: Task, manifest: Manifest) -> None:
         """Start a run here, or check that the one here is this one."""
         config = config_text(task)
         # A run that never reached a checkpoint has nothing to lose, and may be started with better settings.
-        saved = self.checkpoints.exists() and any(entry.name.isdecimal() for entry in self.checkpoints.iterdir())
-        if saved or (self.path / "results.json").exists():
+        if self.has_checkpoint() or (self.path / "results.json").exists():
             self._require_same(task, manifest)
         else:
             self.write_json("run.json", asdict(manifest))

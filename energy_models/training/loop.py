@@ -21,11 +21,11 @@ from energy_models.training.devices import Devices, is_first_host, on_first_host
 from energy_models.training.feeding import Feeder
 from energy_models.training.folder import RunFolder
 from energy_models.training.metrics import MetricsLog
-from energy_models.training.models import Models
+from energy_models.training.models import Models, Weights
 from energy_models.training.scoring import Scorer
 from energy_models.training.signals import stop_requests
 from energy_models.training.step import TrainState, train_step
-from energy_models.training.task import Fold, Scores
+from energy_models.training.task import Fold, Scores, Task
 
 
 class Trainer:
@@ -60,12 +60,17 @@ class Trainer:
         with contextlib.closing(self._batches(self.task.steps - 1)) as batches:
             self.update.trace(self.shapes[0], next(batches)[1])
 
-    def train(self, folder: RunFolder, require_held: Callable[[], None]) -> tuple[TrainState, Best | None]:
-        """Run the remaining steps. `require_held` raises if this job may no longer write to the folder."""
+    def train(
+        self, folder: RunFolder, require_held: Callable[[], None], first: Weights | None = None
+    ) -> tuple[TrainState, Best | None]:
+        """Run the remaining steps. `require_held` raises if this job may no longer write to the folder.
+
+        `first` replaces some or all of the random weights of a run that has no checkpoint.
+        """
         with contextlib.ExitStack() as stack:
             stop_requested = stack.enter_context(stop_requests())
             checkpoints = stack.enter_context(Checkpoints(folder.checkpoints))
-            self.state, self.best = self._resume(checkpoints)
+            self.state, self.best = self._resume(checkpoints, first)
             start = checkpoints.latest or 0
             if not start:  # a fault in scoring should show now, not after the first stretch of training
                 self._merits()
@@ -108,18 +113,20 @@ class Trainer:
                 raise Interrupted(128 + signal)
         return self.state, self.best
 
-    def _initial(self) -> tuple[TrainState, Best | None]:
+    def _initial(self, first: Weights | None = None) -> tuple[TrainState, Best | None]:
         weights_key, noise_key = jax.random.split(jax.random.key(self.task.seed))
         weights = self.models.initialise(weights_key, self.folds)
+        if first is not None:
+            weights = Weights(weights.params | first.params, weights.state | first.state)
         memory = self.models.each(self.optimizer.init)(weights.params)
         best = Best(
             weights, jnp.full(self.models.shape, -jnp.inf, jnp.float32), jnp.zeros(self.models.shape, jnp.int32)
         )
         return TrainState(weights, memory, noise_key, jnp.zeros((), jnp.int32)), best if self.task.select else None
 
-    def _resume(self, checkpoints: Checkpoints) -> tuple[TrainState, Best | None]:
+    def _resume(self, checkpoints: Checkpoints, first: Weights | None) -> tuple[TrainState, Best | None]:
         if checkpoints.latest is None:
-            return jax.jit(self._initial, out_shardings=self._shardings)()
+            return jax.jit(self._initial, out_shardings=self._shardings)(first)
         items = checkpoints.restore(checkpoint_items(*self.shapes))
         return TrainState(items["weights"], **items["progress"]), items.get("best")
 
@@ -173,6 +180,16 @@ class Trainer:
         better = (new.merit >= old.merit) | (old.step == 0)
         merit = jnp.fmax(new.merit, old.merit)
         return Best(self.models.where(better, new.weights, old.weights), merit, jnp.where(better, new.step, old.step))
+
+
+def train_in_memory(task: Task, source: Any) -> Any:
+    """The model after a task's steps, with no folder and no scores: for a helper model that trains in seconds."""
+    models, devices = Models(task, {}, 1), Devices()
+    trainer = Trainer(models, [Fold(source, None, None)], task.optimizer.build(task.steps), devices)
+    state, _ = jax.jit(trainer._initial, out_shardings=trainer._shardings)()
+    for _, batch in trainer._batches(0):
+        state, _ = trainer.update(state, batch)
+    return models.merge(devices.to_local(state.weights))
 
 
 def checkpoint_items(state: TrainState, best: Best | None) -> dict[str, Any]:

@@ -63,6 +63,8 @@ class Task:
     """Examples per update, over all devices and hosts."""
     seed: int = 0
     """For the initial weights, the order of the data and all noise."""
+    start_from: str | None = None
+    """A run of the same model, whose weights are the start. A baseline starts from that run's baseline."""
     optimizer: AdamW = field(default_factory=AdamW)
     accumulate: int = 1
     """Compute each batch in this many parts, to save memory."""

@@ -246,3 +246,13 @@ def test_settings_that_could_not_be_stored_are_refused_before_training(tmp_path)
 
 def test_one_changed_label_changes_the_digest():
     assert as_dataset({"y": np.zeros(9999)}).digest != as_dataset({"y": 1.0 * (np.arange(9999) == 7)}).digest
+
+
+def test_starts_from_the_weights_of_another_run(finished, tmp_path):
+    still = optax.sgd(0.0)
+    run = em.fit(Line(seed=1, start_from=str(finished.path)), examples(), out=tmp_path / "run", optimizer=still)
+    np.testing.assert_equal(weights(run), weights(finished))
+    narrow = {name: values[..., :3] for name, values in examples().items()} | {"y": examples()["y"]}
+    with pytest.raises(em.InputError, match=r"kernel is \(4, 4\) there, and \(3, 4\) here"):
+        em.fit(Line(start_from=str(finished.path)), narrow, out=tmp_path / "narrow")
+    assert not (tmp_path / "narrow").exists()

@@ -5,16 +5,17 @@ import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import jax
 from flax import nnx
 
 from energy_models.errors import InputError
 from energy_models.nn import ETBlock, ImageClassifier, ImageWorkspace, Transformer, Workspace
 from energy_models.nn.classifier import Head
 from energy_models.nn.workspace import Separation
+from energy_models.tasks.sizing import with_equal_size
 from energy_models.training.settings import require_range
 from energy_models.training.task import Facts
 
+Kind = Literal["ait", "vit", "et", "coordination"]
 Ablation = Literal[
     "none", "reset-memory", "no-balance", "no-hopfield", "no-memory", "no-self-attention", "no-bottleneck"
 ]
@@ -24,7 +25,7 @@ Ablation = Literal[
 class ClassifierModel:
     """The model."""
 
-    kind: Literal["ait", "vit", "et", "coordination"] = "ait"
+    kind: Kind = "ait"
     """An Associative Transformer, a ViT, an Energy Transformer, or a ViT with a workspace for each image."""
     patch_size: int | None = None
     """The side of a patch. By default the one nearest to a quarter of the image, up to 16."""
@@ -106,20 +107,16 @@ class ClassifierModel:
             rngs=rngs,
         )
 
-    def equal_vit(self) -> "ClassifierModel":
-        """A ViT with the same embedding and head, whose MLP makes up the number of parameters.
+    def rival(self, kind: Kind) -> "ClassifierModel":
+        """Another kind with the same embedding and head. A ViT's MLP makes up the number of parameters.
 
         An ET's steps share their weights, so its ViT has one layer.
         """
-        vit = dataclasses.replace(self, kind="vit", ablation="none", depth=1 if self.kind == "et" else self.depth)
-        share = (self._parameters() - vit._parameters()) / (vit.depth * (2 * self.dim + 1))
-        return dataclasses.replace(vit, hidden=max(self.hidden + round(share), 1))
-
-    def _parameters(self) -> int:
-        """For a one-pixel image: the data changes only the embedding and the head, which all kinds share."""
+        rival = dataclasses.replace(self, kind=kind, ablation="none", depth=1 if self.kind == "et" else self.depth)
+        # A one-pixel image will do: the data changes only the embedding and the head, which all kinds share.
         facts = {"shape": (1, 1, 1), "patch_size": 1, "classes": "a", "question": 0, "mean": [0], "std": [1]}
-        model = nnx.eval_shape(lambda: self.build({**facts, "batch": 1, "writes_per_epoch": 1}, nnx.Rngs(0)))
-        return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+        facts |= {"batch": 1, "writes_per_epoch": 1}
+        return with_equal_size(rival, self, lambda model, rngs: model.build(facts, rngs)) if kind == "vit" else rival
 
     def _workspace(self, facts: Facts, rngs: nnx.Rngs) -> Any:
         patches = facts["shape"][0] * facts["shape"][1] // facts["patch_size"] ** 2

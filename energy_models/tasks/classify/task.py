@@ -19,11 +19,11 @@ from energy_models.data.triangles import triangles
 from energy_models.errors import InputError
 from energy_models.nn import ImageClassifier, balance_loss
 from energy_models.nn.classifier import Classification
-from energy_models.tasks.classify.models import ClassifierModel
+from energy_models.tasks.classify.models import ClassifierModel, Kind
 from energy_models.tasks.images import ImageTask, as_images, image_facts
+from energy_models.tasks.replicated import Replicated
 from energy_models.training.optimizer import AdamW
 from energy_models.training.scoring import over_folds
-from energy_models.training.settings import require_range
 from energy_models.training.task import Facts, Fold, Scores, Task
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _COUNTED_LABELS = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Classifying(Task):
+class _Classifying(Replicated):
     select = "accuracy"
     curves = ("energy_before_read", "energy_after_read")
 
@@ -43,17 +43,8 @@ class _Classifying(Task):
     """Images per update. Their tokens compete to write a workspace's memory."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=2e-3))
     model: ClassifierModel = field(default_factory=ClassifierModel)
-    seeds: int = 1
-    """Models to train side by side, each with its own weights and order of the data."""
-    vit: bool = True
-    """Also train a ViT with the same embedding and head, and as many parameters."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "seeds", 1)
-
-    def split(self, data: Dataset) -> Sequence[Fold]:
-        return list(super().split(data)) * self.seeds
+    against: tuple[Kind, ...] = ("vit",)
+    """Baselines to train with the same embedding and head. The ViT also gets as many parameters."""
 
     def describe(self, data: Dataset, fold: Fold) -> Facts:
         for name in ("train", "validation", "test"):
@@ -89,11 +80,8 @@ class _Classifying(Task):
         return {"accuracy": logits.argmax(-1) == batch["label"], "descents": runs, **kinds}
 
     def rivals(self) -> Mapping[str, Task]:
-        return (
-            {"vit": dataclasses.replace(self, model=self.model.equal_vit())}
-            if self.vit and self.model.kind != "vit"
-            else {}
-        )
+        kinds = [kind for kind in self.against if kind != self.model.kind]
+        return {kind: dataclasses.replace(self, model=self.model.rival(kind), against=()) for kind in kinds}
 
     def study(self, models: Sequence[ImageClassifier], folds: Sequence[Fold]) -> Mapping[str, Any]:
         found: dict[str, Any] = {"flops": models[0].flops()}
@@ -160,8 +148,7 @@ class SortOfClevr(_Classifying):
     """The questions to train and test on."""
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
-        if self.data is not None:
-            raise InputError("sort-of-clevr generates its own scenes, and takes no --data")
+        self._require_no_data()
         return sort_of_clevr.sort_of_clevr(self.questions)
 
     def split(self, data: Dataset) -> Sequence[Fold]:

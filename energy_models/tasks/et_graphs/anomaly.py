@@ -117,8 +117,8 @@ class ETAnomaly(Task):
     """How many splits to train on, side by side. A file's own may be fewer."""
     degrees: bool = True
     """Add each node's degree to its features."""
-    trained_baselines: bool = True
-    """Also train an MLP and a GCN on the same splits and features."""
+    against: tuple[Literal["mlp", "gcn"], ...] = ("mlp", "gcn")
+    """Baselines to train on the same splits and features."""
     label_column: str | None = None
     """In tables: the column of labels."""
     ignore_columns: tuple[str, ...] = ()
@@ -223,7 +223,7 @@ class ETAnomaly(Task):
         }
 
     def rivals(self) -> Mapping[str, Task]:
-        kinds: Any = ("mlp", "gcn") if self.trained_baselines and self.model.kind == "et" else ()
+        kinds = self.against if self.model.kind == "et" else ()
         return {kind: dataclasses.replace(self, model=dataclasses.replace(self.model, kind=kind)) for kind in kinds}
 
     def files(self, models: Sequence[NodeClassifier], folds: Sequence[Fold]) -> Mapping[str, str]:

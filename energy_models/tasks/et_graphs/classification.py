@@ -93,8 +93,8 @@ class ETGraphs(Task):
     """Add this many return chances of a random walk to each node's features."""
     label_smoothing: float = 0.05
     """The share of each label that is spread over all classes."""
-    gin: bool = True
-    """Also train a GIN on the same folds and features."""
+    against: tuple[Literal["gin"], ...] = ("gin",)
+    """Baselines to train on the same folds and features."""
     label_column: str | None = None
     """In tables: the column of labels."""
     ignore_columns: tuple[str, ...] = ()
@@ -188,7 +188,7 @@ class ETGraphs(Task):
         return {"majority": {"accuracy": float(np.mean(test == np.bincount(train).argmax()))}}
 
     def rivals(self) -> Mapping[str, Task]:
-        if not self.gin or self.model.kind != "et":
+        if not self.against or self.model.kind != "et":
             return {}
         return {"gin": dataclasses.replace(self, model=dataclasses.replace(self.model, kind="gin", positions=0))}
 

@@ -89,8 +89,8 @@ class ETText(Task):
     """Predict hidden characters from both sides, with one energy for all tokens, instead of the next character."""
     hidden: float = 0.15
     """The share of the characters that a masked model does not see."""
-    transformer: bool = True
-    """Also train a Transformer with as many parameters."""
+    against: tuple[Literal["transformer"], ...] = ("transformer",)
+    """Baselines to train on the same text, with as many parameters."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -172,7 +172,7 @@ class ETText(Task):
         return {"3_gram": {"bits_per_char": means[2]}, "best_n_gram": {"bits_per_char": means[order - 1], "n": order}}
 
     def rivals(self) -> Mapping[str, Task]:
-        if not self.transformer or self.model.kind != "et":
+        if not self.against or self.model.kind != "et":
             return {}
         return {"transformer": dataclasses.replace(self, model=self._equal_transformer())}
 

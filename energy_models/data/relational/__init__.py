@@ -1,0 +1,1 @@
+"""The data of the relational tasks: three generated sets, and questions with answers."""

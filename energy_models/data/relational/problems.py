@@ -1,0 +1,64 @@
+"""Small problems in the style of the Mathematics Dataset, with questions of up to 40 characters."""
+
+import random
+from collections.abc import Callable, Sequence
+
+Pair = tuple[str, str]
+
+
+def linear(rng: random.Random) -> Pair:
+    """Solve 3*x + 4 = 19 for x."""
+    name, root, slope, offset = rng.choice("abcxyz"), rng.randint(-9, 9), _nonzero(rng, 9), rng.randint(-9, 9)
+    sides = [polynomial([offset, slope], name), str(slope * root + offset)]
+    rng.shuffle(sides)
+    return f"Solve {sides[0]} = {sides[1]} for {name}.", str(root)
+
+
+def sequence(rng: random.Random) -> Pair:
+    """What is next in 2, 5, 8, 11?"""
+    start, step, bend = rng.randint(-99, 99), rng.randint(-15, 15), rng.choice((-2, -1, 0, 0, 0, 1, 2))
+    *terms, answer = (start + step * n + bend * n * (n - 1) // 2 for n in range(5))
+    return f"What is next in {', '.join(map(str, terms))}?", str(answer)
+
+
+def derivative(rng: random.Random) -> Pair:
+    """Differentiate 3*x**2 - 5*x."""
+    name, terms = rng.choice("abcxyz"), [0] * 6
+    for power in rng.sample(range(6), 2):
+        terms[power] = _nonzero(rng, 12)
+    slopes = [power * term for power, term in enumerate(terms)][1:]
+    return f"Differentiate {polynomial(terms, name)}.", polynomial(slopes, name)
+
+
+def expansion(rng: random.Random) -> Pair:
+    """Expand (2*x + 1)*(x - 3)."""
+    name, (a, b, c, d) = rng.choice("abcxyz"), (_nonzero(rng, most) for most in (6, 3, 6, 3))
+    question = f"Expand ({polynomial([a, b], name)})*({polynomial([c, d], name)})."
+    return question, polynomial([a * c, a * d + b * c, b * d], name)
+
+
+KINDS: dict[str, Callable[[random.Random], Pair]] = {
+    kind.__name__: kind for kind in (linear, sequence, derivative, expansion)
+}
+
+
+def problems(kind: str) -> dict[str, list[Pair]]:
+    """Distinct questions of one kind, so that none is in two splits."""
+    rng = random.Random(kind)
+    pairs = list(dict.fromkeys(KINDS[kind](rng) for _ in range(40_000)))
+    return {"train": pairs[625:], "validation": pairs[500:625], "test": pairs[:500]}
+
+
+def polynomial(coefficients: Sequence[int], name: str) -> str:
+    """As SymPy prints it, from the coefficients of the powers 0, 1, 2, …"""
+    text = ""
+    for power, coefficient in reversed(list(enumerate(coefficients))):
+        factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not power)
+        factors += [name if power == 1 else f"{name}**{power}"] * (power > 0)
+        if coefficient:
+            text += f" {'-' if coefficient < 0 else '+'} {'*'.join(factors)}"
+    return (text[1].strip("+") + text[3:]) if text else "0"
+
+
+def _nonzero(rng: random.Random, most: int) -> int:
+    return rng.choice((-1, 1)) * rng.randint(1, most)

@@ -1,0 +1,173 @@
+"""Questions and answers as characters: the Mathematics Dataset's text files, its TFDS form, or generated ones."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from etils import epath
+from jaxtyping import Int
+
+from energy_models.data import limits, tfds
+from energy_models.data.archives import open_archive
+from energy_models.data.blobs import decompressed, is_remote, open_blob
+from energy_models.data.digests import Digest
+from energy_models.data.files import Files, Folder
+from energy_models.data.relational.problems import KINDS, Pair, problems
+from energy_models.data.source import Dataset, Example
+from energy_models.data.text import decode, read_bytes
+from energy_models.errors import InputError
+
+ALPHABET = "\0" + "".join(map(chr, range(32, 127)))
+"""Printable ASCII, after the symbol 0, which ends a text and pads it."""
+MAX_BYTES = limits.GIB
+MAX_LENGTH = 512
+
+_SPLITS = {"train": "train", "valid": "validation", "interpolate": "test", "test": "test", "extrapolate": None}
+Found = dict[tuple[str, str], list[Pair]]
+"""The pairs of each split and topic."""
+
+
+def open_questions(source: str | os.PathLike[str] | None, topics: Sequence[str] = (), longest: int = 0) -> Dataset:
+    """Examples {"source", "target", "topic"}, whose texts index `ALPHABET`. The classes are the topics.
+
+    Args:
+        source: A text file of alternating questions and answers, a folder or archive of them, or
+            `tfds:NAME`. None generates small problems.
+        topics: The names of the files, or of the generated kinds, to read. By default all.
+        longest: Leave out longer questions, and say how many. 0 keeps all.
+    """
+    name = "the generated problems" if source is None else os.fspath(source)
+    if source is None:
+        chosen = _chosen(list(KINDS), topics, name)
+        found = {(split, kind): pairs for kind in chosen for split, pairs in problems(kind).items()}
+    else:
+        found = _read(name, topics)
+    kept = {key: [pair for pair in pairs if not longest or len(pair[0]) <= longest] for key, pairs in found.items()}
+    if not any(kept.values()):
+        raise InputError(f"{name}: has no question{f' of up to {longest} characters' * bool(longest)}.")
+    if dropped := sum(map(len, found.values())) - sum(map(len, kept.values())):
+        print(f"{name}: {dropped:,} questions of over {longest} characters are left out.", file=sys.stderr)
+    return _as_dataset({key: pairs for key, pairs in sorted(kept.items()) if pairs})
+
+
+def encode(texts: Sequence[str], width: int) -> Int[np.ndarray, "B width"]:
+    """Each character's place in `ALPHABET`, padded with 0."""
+    codes = np.array(texts, f"S{width}").view(np.uint8).reshape(len(texts), width)
+    return np.maximum(codes, 31) - 31
+
+
+def spell(symbols: Int[np.ndarray, " N"]) -> str:
+    """The text up to its end mark."""
+    return "".join(ALPHABET[symbol] for symbol in symbols).partition("\0")[0]
+
+
+class Questions:
+    """Keeps a byte for each character."""
+
+    def __init__(self, by_topic: Mapping[int, Sequence[Pair]], widths: tuple[int, int]) -> None:
+        texts = ([pair[side] for pairs in by_topic.values() for pair in pairs] for side in (0, 1))
+        self.columns = dict(zip(("source", "target"), map(encode, texts, widths), strict=True))
+        self.columns["topic"] = np.repeat(np.array(list(by_topic), np.int16), list(map(len, by_topic.values())))
+
+    def __len__(self) -> int:
+        return len(self.columns["topic"])
+
+    def __getitem__(self, index: int) -> Example:
+        return self.take(np.asarray(index))
+
+    def take(self, indices: Int[np.ndarray, "*B"]) -> Example:
+        return {name: values[indices].astype(np.int32) for name, values in self.columns.items()}
+
+
+def _as_dataset(found: Found) -> Dataset:
+    topics, digest = sorted({topic for _, topic in found}), Digest()
+    question, answer = (max(len(pair[side]) for pairs in found.values() for pair in pairs) for side in (0, 1))
+    splits = {}
+    for split in dict.fromkeys(split for split, _ in found):
+        by_topic = {topics.index(topic): pairs for (own, topic), pairs in found.items() if own == split}
+        splits[split] = Questions(by_topic, (question, answer + 1))
+        digest.add(split, *(values.tobytes() for values in splits[split].columns.values()))
+    if "train" not in splits:  # one file from a test folder, say: it is all that there is
+        splits["train"] = splits.pop(max(splits))
+    return Dataset("questions", dict(splits), tuple(topics), (question,), digest.text())
+
+
+def _read(name: str, topics: Sequence[str]) -> Found:
+    with limits.reading(name, "path"):
+        path = tfds.prepared_folder(name[5:]) if name.startswith("tfds:") else epath.Path(name).expanduser()
+        if path.is_dir():
+            return _read_tfds(path) if (path / tfds.INFO_FILE).exists() else _read_files(Folder(path), topics)
+        regular = path.exists() and (is_remote(path) or os.path.isfile(path))
+    if regular and (files := open_archive(decompressed(open_blob(path)))):
+        return _read_files(files, topics)
+    _chosen([path.stem], topics, name)
+    return {("train", path.stem): _pairs(decode(read_bytes(name, MAX_BYTES), name), name)}
+
+
+def _read_files(files: Files, topics: Sequence[str]) -> Found:
+    """A file's name is its topic, and the folder that holds it names its split."""
+    keys = {}
+    for index, path in sorted(enumerate(files.paths), key=lambda entry: entry[1]):
+        *folders, base = path.split("/")
+        parent = "".join(folders[-1:]).lower()
+        split = next((split for start, split in _SPLITS.items() if parent.startswith(start)), "train")
+        if split and base.lower().endswith(".txt") and not any(word in base.lower() for word in ("readme", "licen")):
+            keys[index] = (split, base[:-4])
+    if not keys:
+        raise InputError(f"{files.name}: holds no .txt file of questions and answers.")
+    chosen = _chosen(sorted({topic for _, topic in keys.values()}), topics, files.name)
+    keys = {index: key for index, key in keys.items() if key[1] in chosen}
+    limits.check_size(f"{files.name} (choose fewer topics)", sum(map(files.size, keys)), MAX_BYTES)
+    found: Found = {}
+    for index, key in keys.items():
+        name = files.describe(index)
+        found.setdefault(key, []).extend(_pairs(decode(files.read(index, MAX_BYTES), name), name))
+    return found
+
+
+def _read_tfds(folder: epath.Path) -> Found:
+    (name, by_split), found = tfds.read_texts(folder, ("question", "answer"), MAX_BYTES), Found()
+    for split, rows in by_split.items():
+        found[split, name] = [
+            (_checked(question, f"{folder}, example {number}"), _checked(answer, f"{folder}, example {number}"))
+            for number, (question, answer) in enumerate(rows)
+        ]
+    return found
+
+
+def _pairs(text: str, name: str) -> list[Pair]:
+    # If about half of the lines end in a stop, those are the questions, and a lost line shows at once.
+    stops = [line.endswith((".", "?")) for _, line in itertools.islice(_lines(text, name), 1000)]
+    lines, pairs, marked = _lines(text, name), [], 0.3 * len(stops) < sum(stops) < 0.7 * len(stops)
+    for number, question in lines:
+        _, answer = next(lines, (0, ""))
+        if not answer or (marked and answer.endswith((".", "?"))):
+            raise InputError(f"{name}, line {number}: a line is missing here. Questions and answers must alternate.")
+        pairs.append((question, answer))
+    return pairs
+
+
+def _lines(text: str, name: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.strip():
+            yield number, line if _is_usable(line) else _checked(line, f"{name}, line {number}")
+
+
+def _is_usable(text: str) -> bool:
+    return text.isascii() and text.isprintable() and len(text) <= MAX_LENGTH
+
+
+def _checked(text: str, place: str) -> str:
+    text = text.strip().replace("\xa0", " ").replace("\t", " ")
+    limits.check_count(place, len(text), MAX_LENGTH, "characters")
+    if not _is_usable(text):
+        raise InputError(f"{place}: has {next(c for c in text if not _is_usable(c))!r}, which is not printable ASCII.")
+    return text
+
+
+def _chosen(known: Sequence[str], wanted: Sequence[str], name: str) -> Sequence[str]:
+    if missing := [topic for topic in wanted if topic not in known]:
+        raise InputError(f"{name}: there is no topic {missing[0]}. Choose from {', '.join(known)}.")
+    return wanted or known

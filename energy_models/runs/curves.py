@@ -1,0 +1,87 @@
+"""Learning curves: one run for each size of the training data, and a page that joins them."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from energy_models import plot
+from energy_models.errors import InputError
+from energy_models.plot._axes import captioned, to_png
+from energy_models.runs.fitting import fit
+from energy_models.training.devices import on_first_host
+from energy_models.training.folder import RunFolder
+from energy_models.training.report import Picture, Table, render
+from energy_models.training.task import Scores, Task, task_name
+
+Curves = dict[str, dict[int, Scores]]
+_MARK = "curve.json"
+
+
+def learning_curve(task: Task, sizes: Sequence[int], data: Any = None, *, out: str | os.PathLike[str]) -> Curves:
+    """Train a task and its baselines on each number of examples. The same call resumes, and may add sizes.
+
+    Each size is an ordinary run, in `out/SIZE`. `out` also gets curve.json, curve.png and report.html.
+
+    Args:
+        task: One with the setting `train_size`. Its `seeds` train side by side, and give the spread.
+        sizes: The numbers of training examples.
+        data: As for `fit`.
+        out: The folder.
+
+    Returns:
+        The test scores by model and size, for `em.plot.learning_curve`.
+    """
+    if "train_size" not in {field.name for field in dataclasses.fields(task)}:
+        raise InputError(f"a learning curve needs a task with the setting train_size, which {task_name(task)} lacks")
+    if not len(sizes):
+        raise InputError("a learning curve needs at least one size")
+    tasks = {size: dataclasses.replace(task, train_size=size) for size in sorted(set(map(int, sizes)))}  # type: ignore[call-arg]
+    folder, curves = RunFolder(out), Curves()
+    on_first_host(lambda: _require_usable(folder))
+    for size in reversed(tasks):  # the largest first, since only it can be more than the data has
+        results = fit(tasks[size], data, out=folder.path / str(size)).results or {}
+        own = getattr(getattr(task, "model", None), "kind", "model")
+        for name, scores in {own: results["test"], **results["baselines"]}.items():
+            curves[name] = {size: scores, **curves.get(name, {})}
+        on_first_host(lambda: _write(folder, task, curves))
+    return curves
+
+
+def curve_table(task: Task, curves: Curves) -> Table:
+    """The task's main score, with a row for each model and a column for each size."""
+    score = _main_score(task, curves)
+    rows = {
+        name: {f"{size}{end}": scores[score + end] for size, scores in curve.items() for end in _ends(scores, score)}
+        for name, curve in curves.items()
+    }
+    return Table(f"Test {score} by number of training examples", rows)
+
+
+def _ends(scores: Scores, score: str) -> list[str]:
+    return [end for end in ("", "_std") if score + end in scores]
+
+
+def _main_score(task: Task, curves: Curves) -> str:
+    first = next(iter(next(iter(curves.values())).values()))
+    return (task.select or next(iter(first))).removeprefix("-")
+
+
+def _require_usable(folder: RunFolder) -> None:
+    if folder.path.exists() and not folder.path.is_dir():
+        raise InputError(f"{folder.path}: is a file. Choose a new folder for the curve.")
+    if folder.path.exists() and folder.read_json(_MARK) is None:
+        others = [entry.name for entry in folder.path.iterdir() if not entry.name.isdecimal()]
+        if others := [name for name in others if not name.startswith((".", _MARK))]:
+            raise InputError(f"{folder.path}: is not a learning curve, and holds {min(others)}. Choose a new folder.")
+
+
+def _write(folder: RunFolder, task: Task, curves: Curves) -> None:
+    figure = captioned("Test scores: the mean over the seeds, in a band of one standard deviation.", 7.5, 4)
+    plot.learning_curve(curves, _main_score(task, curves), ax=figure.subplots())
+    picture = Picture(to_png(figure), str(figure.get_label()))
+    folder.write_json(_MARK, {"task": task_name(task), "curves": curves})
+    folder.write("curve.png", picture.png)
+    folder.write(
+        "report.html", render(f"Learning curve: {task_name(task)}", "", [curve_table(task, curves)], [picture])
+    )

@@ -1,0 +1,53 @@
+"""The small convolutional network that turns a drawn SET card into a vector."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from energy_models.data.relational.cards import ATTRIBUTES, draw_cards
+from energy_models.data.wrapping import Columns
+from energy_models.training.loop import train_in_memory
+from energy_models.training.optimizer import AdamW
+from energy_models.training.task import Facts, Task
+
+WIDTH = 64
+
+
+class CardReader(nnx.Module):
+    """Two convolutions and two dense layers give the vector, from which one more names the four attributes."""
+
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.convolutions = nnx.List([nnx.Conv(*widths, (4, 4), 4, rngs=rngs) for widths in ((3, 16), (16, 32))])
+        self.hidden, self.vector = nnx.Linear(3 * 2 * 32, 64, rngs=rngs), nnx.Linear(64, WIDTH, rngs=rngs)
+        self.attributes = nnx.LinearGeneral(WIDTH, (4, 3), rngs=rngs)
+
+    def __call__(self, images: Float[Array, "B 48 32 3"]) -> Float[Array, "B 64"]:
+        x = 1 - images
+        for convolution in self.convolutions:
+            x = nnx.relu(convolution(x))
+        return jnp.tanh(self.vector(nnx.relu(self.hidden(x.reshape(len(x), -1)))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _NamingAttributes(Task):
+    def build(self, facts: Facts, rngs: nnx.Rngs) -> CardReader:
+        return CardReader(rngs)
+
+    def loss(self, model: CardReader, batch: Any, key: PRNGKeyArray) -> Array:
+        logits = model.attributes(model(batch["image"]))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["attributes"]).mean()
+
+
+@functools.cache
+def card_vectors() -> Float[np.ndarray, "81 64"]:
+    """Each card's vector, from a reader that has learned the attributes and has never seen a triple."""
+    images = draw_cards()
+    task = _NamingAttributes(steps=400, batch_size=max(32, jax.device_count()), optimizer=AdamW(5e-3))
+    return np.asarray(train_in_memory(task, Columns({"image": images, "attributes": ATTRIBUTES}))(images))

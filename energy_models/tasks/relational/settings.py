@@ -1,0 +1,144 @@
+"""The settings of the relational models, and the models that they describe."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from flax import nnx
+
+from energy_models.energies._relational import RelationActivation
+from energy_models.errors import InputError
+from energy_models.nn import Abstractor, PositionalSymbols, RelativeSymbols, RetrievedSymbols, Seq2Seq
+from energy_models.nn.seq2seq import Architecture
+from energy_models.nn.symbols import Symbols
+from energy_models.tasks.relational import classifiers
+from energy_models.tasks.sizing import with_equal_size
+from energy_models.training.settings import require_range
+from energy_models.training.task import Facts
+
+TupleKind = Literal["abstractor", "transformer", "corelnet", "corelnet-asymmetric", "predinet", "mlp", "relations"]
+SequenceKind = Literal["abstractor", "ablation", "transformer"]
+
+
+@dataclass(frozen=True)
+class _Relating:
+    dim: int = 64
+    """The width of objects and symbols."""
+    heads: int = 4
+    """Heads, each of which is one relation."""
+    head_dim: int = 16
+    """Each head's width."""
+    hidden: int = 64
+    """The width of the MLP in a layer."""
+    depth: int = 1
+    """Layers in each stack."""
+    symbols: Literal["learned", "sinusoids", "relative", "retrieved"] = "learned"
+    """What names an object: its place, its distance from the receiver, or a look-up by its content."""
+    activation: RelationActivation = "softmax"
+    """What turns relations into weights."""
+    symmetric: bool = False
+    """Use the same weights for queries and keys."""
+    steps: int = 1
+    """Descent steps of relational cross-attention. One is the paper's layer."""
+    gamma: float | None = None
+    """The strength of the further steps. By default 1/√dim."""
+    dropout: float = 0.0
+    """In training."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "dim heads head_dim hidden depth steps", 1, prefix="model.")
+        require_range(self, "gamma", 0, above=True, prefix="model.")
+        require_range(self, "dropout", 0, 0.99, prefix="model.")
+        if self.dim % self.heads:
+            raise InputError(f"model.heads must divide model.dim, {self.dim}, got {self.heads}")
+
+    def _abstractor(self, length: int, rngs: nnx.Rngs, **options: Any) -> Abstractor:
+        symbols: Symbols
+        if self.symbols == "relative":
+            symbols = RelativeSymbols(self.dim, min(length, 16), rngs=rngs)
+        elif self.symbols == "retrieved":
+            symbols = RetrievedSymbols(self.dim, heads=self.heads, rngs=rngs)
+        else:
+            symbols = PositionalSymbols(self.dim, length if self.symbols == "learned" else None, rngs=rngs)
+        own = {name: getattr(self, name) for name in ("depth", "activation", "symmetric", "steps", "gamma", "dropout")}
+        return Abstractor(self.dim, symbols, self.heads, self.head_dim, self.hidden, **own | options, rngs=rngs)
+
+
+@dataclass(frozen=True)
+class TupleModel(_Relating):
+    """The model."""
+
+    kind: TupleKind = "abstractor"
+    """A lean Abstractor or a baseline. For SET, "relations" is an MLP that is told which attributes agree."""
+    read_out: int = 32
+    """The ReLU units before the logit; 0 for none."""
+    bias: bool = False
+    """Whether queries and keys have biases."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "read_out", 0, prefix="model.")
+
+    def build(self, count: int, width: int, rngs: nnx.Rngs) -> classifiers.TupleClassifier:
+        """A model of `count` objects of this width."""
+        body: nnx.Module
+        if self.kind in ("mlp", "relations"):
+            return classifiers.TupleClassifier(None, None, count * width, (self.hidden, self.hidden), rngs)
+        embed, features = nnx.Linear(width, self.dim, rngs=rngs), count * self.dim
+        if self.kind == "abstractor":
+            body = self._abstractor(count, rngs, form="lean", bias=self.bias)
+        elif self.kind == "transformer":
+            body = classifiers.Encoder(count, self.dim, self.heads, self.head_dim, self.hidden, self.depth, rngs)
+        elif self.kind == "predinet":
+            body = classifiers.PrediNet(count, width, self.heads, rngs=rngs)
+            return classifiers.TupleClassifier(None, body, body.features, (self.read_out,), rngs)
+        else:
+            softmax = self.activation != "identity"
+            body, features = classifiers.CoRelNet(self.dim, self.kind == "corelnet", softmax, rngs), count * count
+        return classifiers.TupleClassifier(embed, body, features, (self.read_out,), rngs)
+
+
+@dataclass(frozen=True)
+class SequenceModel(_Relating):
+    """The model."""
+
+    kind: SequenceKind = "abstractor"
+    """An Abstractor, the same with ordinary cross-attention, or a Transformer."""
+    architecture: Architecture = "b"
+    """What the Abstractor reads, and what the decoder attends to: see `em.nn.Seq2Seq`."""
+    self_attention: bool = True
+    """Whether the Abstractor's layers have it."""
+    joint: bool = False
+    """One decoder layer attends to all contexts."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kind == "ablation" and self.symbols == "relative":
+            raise InputError("the ablation needs a symbol for each object, so model.symbols cannot be relative")
+
+    def build(self, facts: Facts, rngs: nnx.Rngs) -> Seq2Seq:
+        """The model, for the `facts` of a task on sequences."""
+        options = {
+            "form": "ablation" if self.kind == "ablation" else "full",
+            "self_attention": self.self_attention,
+            "positions": self.symbols in ("learned", "retrieved") and self.architecture != "a",
+        }
+        abstractor = functools.partial(self._abstractor, facts["length"], rngs, **options)
+        shared = ("architecture", "dim", "heads", "head_dim", "hidden", "depth", "joint", "dropout")
+        return Seq2Seq(
+            facts["inputs"],
+            facts["outputs"],
+            None if self.kind == "transformer" else abstractor,
+            tokens=facts["tokens"],
+            **{name: getattr(self, name) for name in shared},
+            rngs=rngs,
+        )
+
+    def rival(self, kind: SequenceKind, *, equal_size: bool) -> "SequenceModel":
+        """A Transformer's encoder is as deep as the encoder and the Abstractor together, and so is its decoder."""
+        if kind != "transformer":
+            return dataclasses.replace(self, kind=kind)
+        rival = dataclasses.replace(self, kind=kind, depth=2 * self.depth)
+        facts = {"length": 1, "inputs": 1, "outputs": 1, "tokens": True}
+        return with_equal_size(rival, self, lambda model, rngs: model.build(facts, rngs)) if equal_size else rival

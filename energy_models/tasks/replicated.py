@@ -1,0 +1,39 @@
+"""What tasks share that train several seeds side by side, on subsets of a chosen size."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from energy_models.data import Dataset, Subset
+from energy_models.errors import InputError
+from energy_models.training.settings import require_range
+from energy_models.training.task import Fold, Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replicated(Task):
+    """A task with a fold for each seed. They share the validation and test data."""
+
+    seeds: int = 1
+    """Models to train side by side, each with its own weights, subset and order of the data."""
+    train_size: int | None = None
+    """Train on this many random examples. A larger subset contains the smaller ones."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "seeds train_size", 1)
+
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        (fold,) = super().split(data)
+        if self.train_size is None:
+            return [fold] * self.seeds
+        if self.train_size > len(fold.train):
+            raise InputError(f"train_size must be at most the {len(fold.train):,} examples, got {self.train_size}")
+        orders = (np.random.default_rng((self.seed, n, 2)).permutation(len(fold.train)) for n in range(self.seeds))
+        return [dataclasses.replace(fold, train=Subset(fold.train, order[: self.train_size])) for order in orders]
+
+    def _require_no_data(self) -> None:
+        if self.data is not None:
+            raise InputError(f"{self.name} generates its own examples, and takes no --data")
