@@ -1,6 +1,6 @@
 """The Energy Transformer's attention energy."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Real
 
 from energy_models.core.validation import require_boolean, require_choice, require_shape
 from energy_models.energies._inputs import as_betas, as_tokens
-from energy_models.kernels.attention import Visibility, logsumexp_by_head, logsumexp_by_query
+from energy_models.kernels.attention import Kernel, logsumexp_by_head, logsumexp_by_query
+from energy_models.kernels.blockwise import Visibility
 from energy_models.kernels.shared import contract, project, rotate
 
-_QUERY_BLOCK = 256
-_LONGEST_DENSE = 512
-
+Implementation = Literal["auto", "reference", "dense", "blockwise", "pallas"]
 Per = Literal["token", "head", "head_token"] | None
 _SUMMED_AXES = {None: None, "token": 0, "head": 1, "head_token": ()}
 PER = tuple(_SUMMED_AXES)
@@ -32,7 +31,7 @@ def attention(
     positions: Real[ArrayLike, " N"] | None = None,
     bias: Float[ArrayLike, "H N N"] | None = None,
     per: Per = None,
-    implementation: Literal["auto", "reference", "dense", "blockwise"] = "auto",
+    implementation: Implementation = "auto",
 ) -> Float[Array, "..."]:
     """E = −Σ_h (1/β_h) Σ_n log Σ_m exp(β_h q_hn · k_hm), with q_hn = g_n wq[h] and k_hm = g_m wk[h].
 
@@ -55,13 +54,15 @@ def attention(
         per: Return the energy of each "token" as a query, (N,), of each "head", (H,), or of each
             "head_token", (H, N).
         implementation: "reference" is the plain formula. "dense" finds value and gradient in one
-            pass, and "blockwise" does so without an N×N array. "auto" is blockwise above 512 tokens.
+            pass, and "blockwise" does so without an N×N array. "auto" is blockwise above 512 tokens on
+            a CPU, and 2,048 elsewhere. "pallas" is a fused kernel for one TPU or GPU, which has
+            not yet run on either; for a token's own energy it is "blockwise".
 
     Returns:
         A scalar unless `per` is given, in float32 or wider.
     """
     require_choice("per", per, PER)
-    require_choice("implementation", implementation, ("auto", "reference", "dense", "blockwise"))
+    require_choice("implementation", implementation, get_args(Implementation))
     g, valid = as_tokens(g, valid)
     tokens, dim = g.shape
     heads, _, width = require_shape("wq", wq, "H D Y", D=dim)
@@ -83,14 +84,13 @@ def attention(
     beta = as_betas(beta, heads, k)
     q = (beta[:, None, None] * q).astype(k.dtype)
 
-    long = implementation == "blockwise" or (implementation == "auto" and tokens > _LONGEST_DENSE)
-    block = _QUERY_BLOCK if long else None
+    kernel = Kernel.choose(implementation, tokens)
     if implementation == "reference" or bias is not None:
         rows = _plain_logsumexp(q, k, seen.dense(tokens), bias)
     elif per in ("token", "head_token"):
-        rows = logsumexp_by_query(q, k, seen, block)
+        rows = logsumexp_by_query(q, k, seen, kernel)
     else:
-        rows = logsumexp_by_head(q, k, seen, block)[:, None]
+        rows = logsumexp_by_head(q, k, seen, kernel)[:, None]
     return sum_heads(rows, beta, per)
 
 

@@ -1,125 +1,145 @@
-"""Attention's log-sum-exp with its gradient in one pass, and without an N×N array for long sequences.
+"""Attention's log-sum-exp with its gradient in one pass, and its derivatives, whichever kernel computes them.
 
-With S = QKᵀ and P = softmax(S), the sum of the rows' log-sum-exps has gradient PK in Q and PᵀQ in
-K. One pass over a block of queries gives all three. Higher derivatives are those of that pass,
-recomputed block by block. Only `custom_jvp` is used, so forward mode works too.
+With S = QKᵀ and P = softmax(S), the sum of the rows' log-sum-exps has the gradient (PK, PᵀQ). Along (U, V),
+
+    Ṡ = UKᵀ + QVᵀ,    Ṗ = P ∘ (Ṡ − rowsum(P ∘ Ṡ)),    and that gradient changes by (ṖK + PV, ṖᵀQ + PᵀU).
+
+This Hessian is symmetric, so one kernel serves forward and reverse mode.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Float
 
-from energy_models.core.recomputing import keep
-from energy_models.kernels.shared import contract, keep_whole
-
-Heads = Float[Array, "H N Y"]
-
-
-class Visibility(NamedTuple):
-    """Which keys each query sees, kept in parts so that only an explicit mask is N×N."""
-
-    mask: Bool[Array, "queries N"] | None
-    valid_queries: Bool[Array, " queries"] | None
-    valid_keys: Bool[Array, " N"] | None
-    own_key: Int[Array, " queries"] | None
-    """The one key that each query may not see."""
-
-    def dense(self, keys: int) -> Bool[Array, "#queries #N"] | None:
-        """The parts as one mask, or None if every query sees every key."""
-        parts = [
-            self.mask,
-            None if self.valid_queries is None else self.valid_queries[:, None],
-            None if self.valid_keys is None else self.valid_keys[None, :],
-            None if self.own_key is None else self.own_key[:, None] != jnp.arange(keys),
-        ]
-        given = [part for part in parts if part is not None]
-        return functools.reduce(jnp.logical_and, given) if given else None
+from energy_models.kernels import blockwise
+from energy_models.kernels.blockwise import Heads, Rows, Visibility
+from energy_models.kernels.shared import keep_whole
 
 
-@functools.partial(jax.jit, static_argnames="block")
-def logsumexp_by_query(q: Heads, k: Heads, seen: Visibility, block: int | None) -> Float[Array, "H N"]:
+class Kernel(NamedTuple):
+    """How attention is computed."""
+
+    name: Literal["dense", "blockwise", "pallas"]
+    block: int
+    """The queries in a block of the blockwise form, which also stands in for what the Pallas form lacks."""
+
+    @classmethod
+    def choose(cls, implementation: str, tokens: int) -> "Kernel":
+        """A CPU wants a block's scores in its cache. An accelerator only has to hold them."""
+        on_cpu = jax.default_backend() == "cpu"
+        if implementation == "auto":
+            implementation = "dense" if tokens <= (512 if on_cpu else 2048) else "blockwise"
+        return cls(implementation, min(max(2**21 // max(tokens, 1), 64), 256) if on_cpu else 1024)  # type: ignore[arg-type]
+
+    @property
+    def module(self) -> Any:
+        if self.name != "pallas":
+            return blockwise
+        from energy_models.kernels import pallas
+
+        return pallas
+
+
+@functools.partial(jax.jit, static_argnames="kernel")
+def logsumexp_by_query(q: Heads, k: Heads, seen: Visibility, kernel: Kernel) -> Rows:
     """log Σ exp(q·k) over the keys that each query sees; 0 if it sees none."""
-    return _sweep(q, k, seen, block)[0]
+    return _differentiable_sums(q, k, seen, kernel)[0]
 
 
-@functools.partial(jax.jit, static_argnames="block")
-def logsumexp_by_head(q: Heads, k: Heads, seen: Visibility, block: int | None) -> Float[Array, " H"]:
+@functools.partial(jax.jit, static_argnames="kernel")
+def logsumexp_by_head(q: Heads, k: Heads, seen: Visibility, kernel: Kernel) -> Float[Array, " H"]:
     """The same, summed over the queries. Value and gradient together cost one pass."""
-    return _summed(q, k, seen, block)
+    return _value(q, k, seen, kernel)
+
+
+def _differentiable_sums(q: Heads, k: Heads, seen: Visibility, kernel: Kernel) -> tuple[Rows, Heads, Heads]:
+    if kernel.name == "dense":
+        return jax.vmap(blockwise.attend, (0, 0, None))(q, k, seen)
+    return keep_whole(functools.partial(blockwise.sums, block=kernel.block))(q, k, seen)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _summed(q: Heads, k: Heads, seen: Visibility, block: int | None) -> Float[Array, " H"]:
-    return _sweep(q, k, seen, block)[0].sum(-1)
+def _value(q: Heads, k: Heads, seen: Visibility, kernel: Kernel) -> Float[Array, " H"]:
+    return _value_and_gradient(q, k, seen, kernel)[0]
 
 
-@_summed.defjvp
-def _(block: int | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    q, k, seen = primals
-    rows, grad_q, grad_k = _sweep(q, k, seen, block)
-    return rows.sum(-1), jnp.sum(grad_q * tangents[0], (1, 2)) + jnp.sum(grad_k * tangents[1], (1, 2))
+@_value.defjvp
+def _(kernel: Kernel, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, gradient = _value_and_gradient(*primals, kernel)
+    return value, _slope(gradient, tangents)
 
 
-def _sweep(q: Heads, k: Heads, seen: Visibility, block: int | None) -> tuple[Float[Array, "H N"], Heads, Heads]:
-    if block is None:
-        return jax.vmap(_attend, (0, 0, None))(q, k, seen)
-    # At this length the results take N·Y numbers to store, and N²·Y operations to find again.
-    return keep(keep_whole(functools.partial(_blockwise, block=block))(q, k, seen))
+def _value_and_gradient(q: Heads, k: Heads, seen: Visibility, kernel: Kernel) -> tuple[Array, Any]:
+    if kernel.name != "dense":
+        return _fused(q, k, seen, kernel)[:2]
+    rows, *gradient = _differentiable_sums(q, k, seen, kernel)
+    return rows.sum(-1), gradient
 
 
-def _attend(
-    q: Float[Array, "queries Y"], k: Float[Array, "N Y"], seen: Visibility
-) -> tuple[Float[Array, " queries"], Float[Array, "queries Y"], Float[Array, "N Y"]]:
-    """The rows' log-sum-exps, PK and PᵀQ, for one head and some of its queries."""
-    # Keys go on the first axis, and the softmax's division onto the small operands: both are faster.
-    scores = contract("my,ny->mn", k, q)
-    mask = seen.dense(len(k))
-    if mask is not None:
-        scores = jnp.where(mask.T, scores, -jnp.inf)
-    top = jax.lax.stop_gradient(scores).max(0)
-    top = jnp.where(top == -jnp.inf, 0, top)
-    weights = jnp.exp(scores - top)
-    total = weights.sum(0)
-    total = jnp.where(total == 0, 1, total)
-    weights = weights.astype(k.dtype)
-    grad_q = contract("my,mn->yn", k, weights) / total
-    grad_k = contract("mn,ny->my", weights, (q / total[:, None]).astype(q.dtype))
-    return jnp.log(total) + top, grad_q.T, grad_k
+def _slope(gradient: Any, tangents: Any) -> Float[Array, " H"]:
+    return jnp.sum(gradient[0] * tangents[0], (1, 2)) + jnp.sum(gradient[1] * tangents[1], (1, 2))
 
 
-def _blockwise(q: Heads, k: Heads, seen: Visibility, block: int) -> tuple[Float[Array, "H N"], Heads, Heads]:
-    tokens = q.shape[1]
-    blocks = -(-tokens // block)
-    size = -(-tokens // blocks)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _fused(q: Heads, k: Heads, seen: Visibility, kernel: Kernel) -> tuple[Array, tuple[Heads, Heads], Rows]:
+    """The value, the gradient, and the rows as a constant that saves the next derivative a pass."""
+    rows, grad_q, grad_k = kernel.module.sums(q, k, seen, kernel.block)
+    return rows.sum(-1), (grad_q, grad_k), rows
 
-    def split(rows: Array) -> Array:
-        # The queries that fill the last block are zero, so they add nothing to PᵀQ.
-        filler = [(0, blocks * size - tokens)] + [(0, 0)] * (rows.ndim - 1)
-        return jnp.pad(rows, filler).reshape(blocks, size, *rows.shape[1:])
 
-    seen_by_block = jax.tree.map(split, seen._replace(valid_keys=None))
+@_fused.defjvp
+def _(kernel: Kernel, primals: Any, tangents: Any) -> Any:
+    _, gradient, rows = results = _fused(*primals, kernel)
+    known, layout = jax.tree.flatten((*primals, rows, gradient[0]))
+    direction = [tangent.astype(rows.dtype) for tangent in tangents[:2]]
+    change = _CURVATURE.bind(*known, *direction, kernel=kernel, layout=layout, batches=())
+    return results, (_slope(gradient, tangents), tuple(change), jnp.zeros_like(rows))
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def attend(queries: Array, keys: Array, seen: Visibility) -> tuple[Array, Array, Array]:
-        if jax.tree.leaves(seen):
-            # Masks are the same for all heads and steps. Untied, JAX would hoist them out, N×N in all.
-            queries, seen = jax.lax.optimization_barrier((queries, seen))
-        return _attend(queries, keys, seen)
 
-    def one_head(head: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        queries, keys = head
+# The Hessian-vector product is a primitive, which is the only way to tell JAX that it is its own transpose.
+# Its operands are the leaves of (q, k, seen, rows, PK), then U and V. `batches` holds each vmap's axes.
+_CURVATURE = Primitive("attention_curvature")
+_CURVATURE.multiple_results = True
+_CURVATURE.def_abstract_eval(lambda *avals, **_: list(avals[-2:]))
 
-        def one_block(grad_k: Array, inputs: tuple[Array, Visibility]) -> Any:
-            rows, grad_q, part = attend(inputs[0], keys, inputs[1]._replace(valid_keys=seen.valid_keys))
-            return grad_k + part, (rows, grad_q)
 
-        zeros = jnp.zeros_like(keys, jnp.result_type(keys, jnp.float32))
-        by_block: Any
-        grad_k, by_block = jax.lax.scan(one_block, zeros, (split(queries), seen_by_block))
-        rows, grad_q = by_block
-        return rows.reshape(-1)[:tokens], grad_q.reshape(blocks * size, -1)[:tokens], grad_k
+def _curvature(*operands: Array, kernel: Kernel, layout: Any, batches: Any, traceable: bool = False) -> Any:
+    def one(*operands: Array) -> Any:
+        q, k, seen, rows, grad_q = layout.unflatten(operands[:-2])
+        u, v = operands[-2].astype(q.dtype), operands[-1].astype(k.dtype)
+        if traceable:
+            return jax.jvp(lambda q, k: _differentiable_sums(q, k, seen, kernel)[1:], (q, k), (u, v))[1]
+        return kernel.module.curvature(q, k, seen, rows, grad_q, u, v, kernel.block)
 
-    return jax.lax.map(one_head, (q, k))
+    return list(functools.reduce(jax.vmap, batches, one)(*operands))
+
+
+def _third_derivative(primals: Any, tangents: Any, **params: Any) -> Any:
+    tangents = tuple(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(functools.partial(_curvature, **params, traceable=True), tuple(primals), tangents)
+
+
+def _transpose(cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
+    known = operands[:-2]
+    results = _CURVATURE.bind(*known, *map(ad.instantiate_zeros, cotangents), **params)
+    wanted = map(ad.is_undefined_primal, operands[-2:])
+    return [None] * len(known) + [result if linear else None for result, linear in zip(results, wanted, strict=True)]
+
+
+def _batch(operands: Any, axes: Any, *, batches: Any, **params: Any) -> Any:
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
+    direction = [batching.bdim_at_front(operand, axis, size) for operand, axis in pairs[-2:]]
+    return _CURVATURE.bind(*operands[:-2], *direction, batches=(*batches, (*axes[:-2], 0, 0)), **params), (0, 0)
+
+
+_CURVATURE.def_impl(_curvature)
+mlir.register_lowering(_CURVATURE, mlir.lower_fun(_curvature, multiple_results=True))
+ad.primitive_jvps[_CURVATURE] = _third_derivative
+ad.primitive_transposes[_CURVATURE] = _transpose
+batching.primitive_batchers[_CURVATURE] = _batch

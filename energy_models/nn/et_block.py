@@ -17,7 +17,7 @@ from energy_models.core.problem import Point, Problem
 from energy_models.core.result import Descent
 from energy_models.core.rules import Step, StepRule
 from energy_models.core.validation import require_choice, require_count, require_positive_number, require_shape
-from energy_models.energies._attention import Per
+from energy_models.energies._attention import Implementation, Per
 from energy_models.kernels.shared import nearness
 
 MemoryKind = Literal["relu", "logsumexp", "gelu"]
@@ -53,6 +53,7 @@ class ETBlock(nnx.Module):
         dtype: The type of the energies' matrix products, say bfloat16. Sums stay in float32.
         param_dtype: The type of the parameters.
         recompute: Recompute each step in the backward pass, to save memory.
+        implementation: As in `energies.attention`.
         rngs: For the initial weights: normal, with deviation 1/√D for attention and half that for memories.
     """
 
@@ -76,6 +77,7 @@ class ETBlock(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         recompute: bool = True,
+        implementation: Implementation = "auto",
         rngs: nnx.Rngs,
     ) -> None:
         require_count("dim", dim, least=1)
@@ -91,6 +93,7 @@ class ETBlock(nnx.Module):
 
         self.dim, self.steps, self.step, self.eps = dim, steps, step, eps
         self.relative, self.key_term, self.param_dtype = relative, key_term, param_dtype
+        self.implementation = implementation
         self.self_attention, self.memory, self.dtype, self.recompute = (self_attention, memory, dtype, recompute)
 
         def normal(scale: float, *shape: int) -> nnx.Param:
@@ -156,6 +159,7 @@ class ETBlock(nnx.Module):
                 self_attention=self.self_attention,
                 keys=None if keys is None else keys.astype(tokens.dtype),
                 per=per,
+                implementation=self.implementation,
                 **self._distances(jnp.arange(len(g)), len(g)),
             )
         return terms

@@ -1,0 +1,210 @@
+"""Attention's sums, and their derivative, as Pallas kernels for TPU and GPU. On a CPU they are interpreted.
+
+A kernel owns a tile of queries or of keys, and folds in the other side's tiles. So each result takes one kernel
+for the queries and one for the keys, no two programs write the same place, and no score leaves the chip.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu, triton
+from jaxtyping import Array, Bool, Float, Int
+
+from energy_models.kernels.blockwise import Heads, Rows, Visibility
+from energy_models.kernels.shared import contract
+
+_TPU_TILES, _GPU_TILE, _NARROWEST = (128, 256, 512), 64, 16
+_PADDING, _NO_KEY = -1, -2
+
+
+class _Side(NamedTuple):
+    """What a kernel reads of the queries or of the keys.
+
+    In a tile, numbers and labels are columns for the kernel's own side and rows for the other, and so broadcast.
+    """
+
+    vectors: Sequence[Float[Array, "H N Y"]]
+    numbers: Sequence[Float[Array, "H N"]]
+    labels: Int[Array, "1 N"]
+    """A key's index, or the index that a query may not see. Padding sees nothing and is not seen."""
+
+
+Fold = Callable[[Sequence[Array], _Side, _Side, Bool[Array, "own other"]], Sequence[Array]]
+
+
+def sums(q: Heads, k: Heads, seen: Visibility, block: int) -> tuple[Rows, Heads, Heads]:
+    """The rows' log-sum-exps, PK and PᵀQ. Tiles are sized by the platform, not by `block`."""
+    queries, keys = _sides(seen, [q], [k])
+    top, total, mixed = _fold(_softmax_of_queries, queries, keys, seen.mask, (-jnp.inf, 0.0, None))
+    total = jnp.where(total == 0, 1, total)
+    rows = (jnp.log(total) + jnp.where(top == -jnp.inf, 0, top))[..., 0]
+    (grad_k,) = _fold(_push_on_keys, keys, queries._replace(numbers=[rows]), _transposed(seen.mask), (None,))
+    return rows, mixed / total, grad_k
+
+
+def curvature(
+    q: Heads, k: Heads, seen: Visibility, rows: Rows, grad_q: Heads, u: Heads, v: Heads, block: int
+) -> tuple[Heads, Heads]:
+    """How (PK, PᵀQ) change as (Q, K) move along (U, V). `rows` and `grad_q` are those of `sums`."""
+    queries, keys = _sides(seen, [q, u], [k, v])
+    mean, uncentred = _fold(_change_of_queries, queries._replace(numbers=[rows]), keys, seen.mask, (0.0, None))
+    queries = queries._replace(numbers=[rows, mean[..., 0]])
+    (for_keys,) = _fold(_change_of_keys, keys, queries, _transposed(seen.mask), (None,))
+    return uncentred - mean * grad_q, for_keys
+
+
+def _softmax_of_queries(carry: Sequence[Array], queries: _Side, keys: _Side, seen: Array) -> Sequence[Array]:
+    """The running maximum, the sum of weights, and their mixture of keys."""
+    (before, total, mixed), (q,), (k,) = carry, queries.vectors, keys.vectors
+    scores = jnp.where(seen, _dots(q, k), -jnp.inf)
+    top = jnp.maximum(before, scores.max(1, keepdims=True))
+    shift = jnp.where(top == -jnp.inf, 0, top)
+    weights, fade = jnp.exp(scores - shift), jnp.exp(before - shift)
+    return top, fade * total + weights.sum(1, keepdims=True), fade * mixed + _mix(weights, k)
+
+
+def _push_on_keys(carry: Sequence[Array], keys: _Side, queries: _Side, seen: Array) -> Sequence[Array]:
+    (k,), (q,), (rows,) = keys.vectors, queries.vectors, queries.numbers
+    return (carry[0] + _mix(_weights(k, q, rows, seen), q),)
+
+
+def _change_of_queries(carry: Sequence[Array], queries: _Side, keys: _Side, seen: Array) -> Sequence[Array]:
+    """rowsum(P ∘ Ṡ), and (P ∘ Ṡ)K + PV."""
+    (q, u), (rows,), (k, v) = queries.vectors, queries.numbers, keys.vectors
+    weights = _weights(q, k, rows, seen)
+    change = weights * (_dots(u, k) + _dots(q, v))
+    return carry[0] + change.sum(1, keepdims=True), carry[1] + _mix(change, k) + _mix(weights, v)
+
+
+def _change_of_keys(carry: Sequence[Array], keys: _Side, queries: _Side, seen: Array) -> Sequence[Array]:
+    (k, v), (q, u), (rows, mean) = keys.vectors, queries.vectors, queries.numbers
+    weights = _weights(k, q, rows, seen)
+    return (carry[0] + _mix(weights * (_dots(k, u) + _dots(v, q) - mean), q) + _mix(weights, u),)
+
+
+def _dots(own: Float[Array, "own Y"], other: Float[Array, "other Y"]) -> Float[Array, "own other"]:
+    return contract("ay,by->ab", own, other)
+
+
+def _weights(own: Array, other: Array, rows: Array, seen: Array) -> Float[Array, "own other"]:
+    return jnp.exp(jnp.where(seen, _dots(own, other) - rows, -jnp.inf))
+
+
+def _mix(weights: Float[Array, "own other"], vectors: Float[Array, "other Y"]) -> Float[Array, "own Y"]:
+    return contract("ab,by->ay", weights.astype(vectors.dtype), vectors)
+
+
+def _transposed(mask: Array | None) -> Array | None:
+    return None if mask is None else mask.T
+
+
+def _sides(seen: Visibility, by_query: Sequence[Heads], by_key: Sequence[Heads]) -> tuple[_Side, _Side]:
+    def side(vectors: Sequence[Heads], labels: Array, valid: Array | None) -> _Side:
+        labels = labels if valid is None else jnp.where(valid, labels, _PADDING)
+        return _Side(vectors, [], labels.astype(jnp.int32)[None])
+
+    places = jnp.arange(by_key[0].shape[1])
+    hidden = jnp.full_like(places, _NO_KEY) if seen.own_key is None else seen.own_key
+    return side(by_query, hidden, seen.valid_queries), side(by_key, places, seen.valid_keys)
+
+
+def _fold(fn: Fold, own: _Side, other: _Side, mask: Array | None, starts: Sequence[float | None]) -> list[Array]:
+    """Fold the other side's tiles into each of its own. A start is a number, (H, N, 1), or None for zeros, (H, N, Y)."""
+    tokens = own.vectors[0].shape[1]
+    tile = max([size for size in _TPU_TILES if 4 * size <= tokens], default=_TPU_TILES[0])
+    on_grid = functools.partial(_call, fn, starts, tile, True)
+    return jax.lax.platform_dependent(
+        own,
+        other,
+        mask,
+        tpu=functools.partial(on_grid, {"compiler_params": _TPU_PARAMETERS}),
+        cuda=functools.partial(_call, fn, starts, _GPU_TILE, False, {"compiler_params": triton.CompilerParams()}),
+        default=functools.partial(on_grid, {"interpret": True}),
+    )
+
+
+_TPU_PARAMETERS = tpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary"))
+
+
+def _call(
+    fn: Fold,
+    starts: Sequence[float | None],
+    tile: int,
+    on_grid: bool,
+    options: dict[str, Any],
+    own: _Side,
+    other: _Side,
+    mask: Bool[Array, "own other"] | None,
+) -> list[Array]:
+    """A TPU walks over the other side's tiles on its grid, which streams them in. A GPU's programs loop over them."""
+    heads, tokens, width = own.vectors[0].shape
+    tiles, wide = -(-tokens // tile), max(pl.next_power_of_2(width), _NARROWEST)
+    dtype = jnp.result_type(own.vectors[0], jnp.float32)
+
+    def cut(side: _Side, line: tuple[int, int]) -> _Side:
+        """Arrays of shape (heads or 1, tiles, ·, ·)."""
+
+        def numbers(values: Array, filler: int = 0) -> Array:
+            return jnp.pad(values, [(0, 0), (0, tiles * tile - tokens)], constant_values=filler).reshape(
+                -1, tiles, *line
+            )
+
+        padding = [(0, 0), (0, tiles * tile - tokens), (0, wide - width)]
+        vectors = [jnp.pad(values, padding).reshape(heads, tiles, tile, wide) for values in side.vectors]
+        return _Side(vectors, list(map(numbers, side.numbers)), numbers(side.labels, _PADDING))
+
+    def own_spec(array: Any) -> pl.BlockSpec:
+        by_head = array.shape[0] > 1
+        return pl.BlockSpec((None, None, *array.shape[2:]), lambda head, i, *_: (head if by_head else 0, i, 0, 0))
+
+    def other_spec(array: Array, first: Callable[[Any, Any], Any] | None = None) -> pl.BlockSpec:
+        first = first or (lambda head, i, by_head=len(array) > 1: head if by_head else 0)  # type: ignore[misc]
+        shape = (None, 1 if on_grid else tiles, *array.shape[2:])
+        return pl.BlockSpec(shape, lambda head, i, j=0: (first(head, i), j, 0, 0))
+
+    own, other = cut(own, (tile, 1)), cut(other, (1, tile))
+    masks = [] if mask is None else [jnp.pad(mask, (0, tiles * tile - tokens)).astype(jnp.int8)]
+    masks = [mask.reshape(tiles, tile, tiles, tile).swapaxes(1, 2) for mask in masks]
+    shapes = [jax.ShapeDtypeStruct((heads, tiles, tile, wide if start is None else 1), dtype) for start in starts]
+    results = pl.pallas_call(
+        functools.partial(_kernel, fn, [start or 0.0 for start in starts], on_grid),
+        out_shape=[shapes],
+        grid=(heads, tiles, tiles) if on_grid else (heads, tiles),
+        in_specs=[
+            jax.tree.map(own_spec, own),
+            jax.tree.map(other_spec, other),
+            [other_spec(mask, lambda head, i: i) for mask in masks],
+        ],
+        out_specs=[list(map(own_spec, shapes))],
+        name=fn.__name__.strip("_"),
+        **options,
+    )(own, other, masks)[0]
+    return [result.reshape(heads, tiles * tile, -1)[:, :tokens, :width] for result in results]
+
+
+def _kernel(fn: Fold, starts: Sequence[float], on_grid: bool, own: Any, other: Any, masks: Any, outputs: Any) -> None:
+    own = jax.tree.map(lambda ref: ref[...], own)
+
+    def fold(index: Any, carry: Sequence[Array]) -> list[Array]:
+        tile = jax.tree.map(lambda ref: ref[index], other)
+        seen = (own.labels != tile.labels) & (own.labels != _PADDING) & (tile.labels != _PADDING)
+        for mask in masks:
+            seen &= mask[index].astype(jnp.int32) != 0
+        return list(fn(carry, own, tile, seen))
+
+    def write(values: Sequence[Array]) -> None:
+        for ref, value in zip(outputs, values, strict=True):
+            ref[...] = value
+
+    def first() -> list[Array]:
+        return [jnp.full(ref.shape, start, ref.dtype) for ref, start in zip(outputs, starts, strict=True)]
+
+    if on_grid:
+        pl.when(pl.program_id(2) == 0)(lambda: write(first()))
+        write(fold(0, [ref[...] for ref in outputs]))
+    else:
+        write(jax.lax.fori_loop(0, other.labels.shape[0], fold, first()))
