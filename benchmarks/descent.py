@@ -1,20 +1,24 @@
-"""The default path beside the plain form: `jax.grad` of the formula, unrolled in Python and jitted.
+"""The Energy Transformer beside its rivals, on any device.
 
-python benchmarks/descent.py [--cases paper long] [--repeats 7]
+python benchmarks/descent.py                                            # on a CPU
+python benchmarks/descent.py --dtype bfloat16 --batch 256 --cases paper small
+python benchmarks/descent.py --dtype bfloat16 --cases long longer       # on an accelerator
 """
 
 import argparse
 import functools
+import subprocess
+import sys
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from measuring import measure, print_header, print_rows
+from forms import STEP, Weights, default, in_pytorch, plain, transformer
+from measuring import Rival, compiled, matmul_rate, measure, print_machine, print_rows
 
 import energy_models as em
-
-STEP = 0.1
 
 
 class Case(NamedTuple):
@@ -24,67 +28,99 @@ class Case(NamedTuple):
     heads: int
     steps: int
 
-
-CASES = {"paper": Case(2, 197, 768, 12, 12), "small": Case(64, 65, 128, 4, 12), "long": Case(1, 4096, 128, 4, 4)}
-
-
-def plain(w: dict[str, jax.Array], x: jax.Array, steps: int) -> jax.Array:
-    beta = w["wq"].shape[-1] ** -0.5
-
-    def energy(g: jax.Array) -> jax.Array:
-        q, k = jnp.einsum("nd,hdy->hny", g, w["wq"]), jnp.einsum("nd,hdy->hny", g, w["wk"])
-        attention = -jax.nn.logsumexp(beta * jnp.einsum("hny,hmy->hnm", q, k), axis=-1).sum() / beta
-        return attention - 0.5 * jnp.sum(jax.nn.relu(g @ w["memories"].T) ** 2)
-
-    for _ in range(steps):
-        centred = x - x.mean(-1, keepdims=True)
-        x = x - STEP * jax.grad(energy)(centred / jnp.sqrt(jnp.mean(centred**2, -1, keepdims=True) + 1e-5))
-    return x
+    @property
+    def flops(self) -> int:
+        """In the forward pass's matrix products. A training step counts as three times that."""
+        return self.batch * self.steps * self.tokens * self.dim * (24 * self.dim + 6 * self.tokens)
 
 
-def default(w: dict[str, jax.Array], x: jax.Array, steps: int, *, checked: bool = False, **options: Any) -> Any:
-    def energy(g: jax.Array) -> dict[str, jax.Array]:
-        return {
-            "attention": em.energies.attention(g, w["wq"], w["wk"], w["wq"].shape[-1] ** -0.5),
-            "memory": em.energies.dense_memory(g, w["memories"]),
-        }
-
-    run = em.descend(energy, x, steps=steps, step=STEP, activation=em.LayerNorm(), **options)
-    return (run.state, run.energy, em.check_monotone(run)) if checked else run.state
+CASES = {
+    "paper": Case(2, 197, 768, 12, 12),
+    "small": Case(64, 65, 128, 4, 12),
+    "long": Case(1, 4096, 128, 4, 4),
+    "longer": Case(1, 16_384, 128, 4, 4),
+}
 
 
-def compare(name: str, case: Case, repeats: int) -> None:
-    head = (case.heads, case.dim, case.dim // case.heads)
-    shapes = {"wq": head, "wk": head, "memories": (4 * case.dim, case.dim), "x": (case.batch, case.tokens, case.dim)}
-    keys = jax.random.split(jax.random.key(0), len(shapes))
-    w = {name: 0.02 * jax.random.normal(key, shape) for (name, shape), key in zip(shapes.items(), keys, strict=True)}
-    x = 50 * w.pop("x")
+def inputs(case: Case, dtype: str) -> tuple[Weights, Weights, jax.Array]:
+    """The Energy Transformer's weights, the ordinary block's, and the tokens."""
+    dim, heads, keys = case.dim, case.heads, iter(jax.random.split(jax.random.key(0), 8))
 
-    def forward(form: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        return jax.vmap(functools.partial(form, steps=case.steps, **options), (None, 0))
+    def weights(**shapes: tuple[int, ...]) -> Weights:
+        return {name: 0.02 * jax.random.normal(next(keys), shape, dtype) for name, shape in shapes.items()}
 
-    def training(form: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        return jax.grad(lambda w, x: jnp.mean(forward(form, **options)(w, x) ** 2))
+    return (
+        weights(wq=(heads, dim, dim // heads), wk=(heads, dim, dim // heads), memories=(4 * dim, dim)),
+        weights(qkv=(dim, 3, heads, dim // heads), out=(dim, dim), up=(dim, 4 * dim), down=(4 * dim, dim)),
+        jax.random.normal(next(keys), (case.batch, case.tokens, dim)),
+    )
 
-    rivals = {
-        "plain": forward(plain),
-        "default": forward(default),
-        "with curve and check": forward(default, checked=True),
-    }
-    print_rows(f"{name}, forward", measure(rivals, (w, x), 3 * repeats))
-    rivals = {
-        "plain": training(plain),
-        "default": training(default),
-        "no recomputing": training(default, recompute=False),
-    }
-    print_rows(f"{name}, training", measure(rivals, (w, x), repeats))
+
+def batched(form: Callable[..., Any], training: bool, **options: Any) -> Callable[..., Any]:
+    """The last states of a batch, or the weights' gradient of a loss on them."""
+    forward = jax.vmap(functools.partial(form, **options), (None, 0))
+    return jax.grad(lambda w, x: jnp.mean(forward(w, x) ** 2)) if training else forward
+
+
+def compare(name: str, case: Case, training: bool, dtype: str, repeats: int, rate: float) -> None:
+    w, ordinary, x = inputs(case, dtype)
+
+    def rival(form: Callable[..., Any], w: Weights = w, same: bool = True, **options: Any) -> Rival:
+        return compiled(batched(form, training, steps=case.steps, **options), w, x, same_result=same)
+
+    rivals = {"plain": rival(plain), "default": rival(default)}
+    if training:
+        rivals["`recompute=False`"] = rival(default, recompute=False)
+    else:
+        rivals["with curve and check"] = rival(default, checked=True)
+        rivals["`Backtracking`"] = rival(default, same=False, step=em.Backtracking(STEP))
+    if jax.default_backend() != "cpu":
+        rivals["Pallas"] = rival(default, implementation="pallas")
+    if run := in_pytorch(w, x, case.steps, training=training):
+        rivals["plain, in PyTorch"] = Rival(run)
+    rivals["Transformer block"] = rival(transformer, ordinary, same=False)
+    measure(rivals, repeats, tolerance=0.02 if dtype == "float32" else 0.2)
+    print_rows(f"{name}, {'training' if training else 'forward'}", rivals, case.flops * (1 + 2 * training) / rate)
+
+
+def scaling(dtype: str) -> None:
+    """How the costs of a training step grow with its steps and its tokens, and how soon the command answers."""
+
+    def step(case: Case) -> Rival:
+        w, _, x = inputs(case, dtype)
+        return compiled(batched(default, True, steps=case.steps), w, x)
+
+    print()
+    for name in ("small", "long"):
+        case = CASES[name]
+        few, many = (step(case._replace(steps=steps)) for steps in (12, 1200))
+        states = (many.temporary_bytes - few.temporary_bytes) / (1200 - 12) / (4 * case.batch * case.tokens * case.dim)
+        compiles = f"compiles in {few.compile_seconds:.1f} s at 12 steps and {many.compile_seconds:.1f} s at 1,200"
+        print(f"- {name}: {compiles}; memory grows by {states:.3f} states a step")
+    huge, start = step(Case(1, 32_768, 128, 4, 2)), time.perf_counter()
+    huge.run()
+    print(f"- 32,768 tokens, 2 steps: {time.perf_counter() - start:.0f} s in {huge.temporary_bytes / 2**20:.0f} MiB")
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "energy_models", "--help"], check=True, capture_output=True)
+    print(f"- `energy-models --help`: {time.perf_counter() - start:.2f} s")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--repeats", type=int, default=5)
-    arguments = parser.parse_args()
-    print_header()
-    for name in arguments.cases:
-        compare(name, CASES[name], arguments.repeats)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "--cases", nargs="+", choices=[*CASES, "scaling"], default=["paper", "small", "long", "scaling"]
+    )
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the matrix products")
+    parser.add_argument("--batch", type=int, help="in place of each case's own")
+    parser.add_argument("--repeats", type=int, default=5, help="of training; the forward pass gets twice as many")
+    options = parser.parse_args()
+    print_machine()
+    rate = matmul_rate(options.dtype)
+    print(f"A large {options.dtype} matrix product runs at {rate / 1e9:,.0f} GFLOP/s")
+    for name in options.cases:
+        if name == "scaling":
+            scaling(options.dtype)
+            continue
+        case = CASES[name]._replace(batch=options.batch or CASES[name].batch)
+        for training in (False, True):
+            compare(name, case, training, options.dtype, options.repeats * (2 - training), rate)

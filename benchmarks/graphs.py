@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from measuring import measure
+from measuring import compiled, measure
 
 import energy_models as em
 from energy_models.data.graphs import packing
@@ -90,7 +90,7 @@ def descent_on(nodes: int, edges: int) -> float:
     ends = rng.integers(0, nodes, (2, edges), np.int32)
     ends = np.hstack([ends, ends[::-1]])
     inputs = jax.device_put((rng.normal(size=(nodes, 64)).astype(np.float32), *ends[:, np.argsort(ends[1])]))
-    found = measure({"descent": lambda *inputs: block.descend(*inputs).energy}, inputs, repeats=3)["descent"]
+    found = measure({"descent": compiled(lambda *inputs: block.descend(*inputs).energy, *inputs)}, 3)["descent"]
     print(f"{nodes:,} nodes, {edges:,} edges: {found.median:.2f} s, {found.temporary_bytes / 2**20:.0f} MiB temporary")
     return found.median
 

@@ -1,4 +1,4 @@
-"""Times and memory of compiled rivals, interleaved so that a busy machine slows them alike."""
+"""Times and memory of rivals, interleaved so that a busy machine slows them alike."""
 
 import os
 import platform
@@ -9,12 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 
 @dataclass
-class Measurement:
-    compile_seconds: float
-    temporary_bytes: int
+class Rival:
+    """Something to time. `run` returns its results, or a function that fetches them."""
+
+    run: Callable[[], Any]
+    compile_seconds: float | None = None
+    temporary_bytes: int | None = None
+    same_result: bool = True
     seconds: list[float] = field(default_factory=list)
 
     @property
@@ -22,39 +28,65 @@ class Measurement:
         return statistics.median(self.seconds)
 
 
-def measure(rivals: Mapping[str, Callable[..., Any]], args: tuple[Any, ...], repeats: int) -> dict[str, Measurement]:
-    """Compile and time each rival, after checking that it gives the first one's result."""
-    programs, found, expected = {}, {}, None
-    for name, fn in rivals.items():
-        start = time.perf_counter()
-        programs[name] = program = jax.jit(fn).lower(*args).compile()
-        memory: Any = program.memory_analysis()
-        found[name] = Measurement(time.perf_counter() - start, memory.temp_size_in_bytes)
-        result = jax.tree.leaves(program(*args))
-        expected = expected or result
-        for ours, theirs in zip(result, expected, strict=False):
-            if not abs(ours - theirs).max() <= 0.02 * abs(theirs).max():
+def compiled(fn: Callable[..., Any], *args: Any, same_result: bool = True) -> Rival:
+    """A JAX function on its arguments. The time to compile includes tracing."""
+    start = time.perf_counter()
+    program = jax.jit(fn).lower(*args).compile()
+    seconds, memory = time.perf_counter() - start, program.memory_analysis()
+    return Rival(lambda: jax.block_until_ready(program(*args)), seconds, memory.temp_size_in_bytes, same_result)
+
+
+def measure(rivals: Mapping[str, Rival], repeats: int, tolerance: float = 0.02) -> Mapping[str, Rival]:
+    """Time the rivals in turn, after checking that they give the first one's result."""
+    expected = None
+    for name, rival in rivals.items():
+        result = rival.run()
+        arrays = [np.float32(array) for array in jax.tree.leaves(result() if callable(result) else result)]
+        expected = expected or arrays
+        for ours, theirs in zip(arrays, expected, strict=False):
+            if rival.same_result and not np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs):
                 raise AssertionError(f"{name} computes something else than {next(iter(rivals))}")
     for _ in range(repeats):
-        for name, program in programs.items():
+        for rival in rivals.values():
             start = time.perf_counter()
-            jax.block_until_ready(program(*args))
-            found[name].seconds.append(time.perf_counter() - start)
-    return found
+            rival.run()
+            rival.seconds.append(time.perf_counter() - start)
+    return rivals
 
 
-def print_header() -> None:
-    print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}\n")
-    print("| case | form | median ms (range) | speed | compile s | temporary MiB | memory |")
-    print("|---|---|---|---|---|---|---|")
+def matmul_rate(dtype: Any) -> float:
+    """The device's best rate on a large square product, in operations per second."""
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)
+    return 2 * side**3 / min(measure({"matmul": compiled(jnp.matmul, matrix, matrix)}, 15)["matmul"].seconds)
 
 
-def print_rows(case: str, found: Mapping[str, Measurement]) -> None:
-    """One row for each rival, with speed and memory relative to the first."""
+def print_machine() -> None:
+    print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}")
+
+
+def print_rows(case: str, found: Mapping[str, Rival], ideal_seconds: float | None = None) -> None:
+    """A table of the rivals, with speed and memory relative to the first."""
     first = next(iter(found.values()))
-    for name, m in found.items():
-        times = f"{1e3 * m.median:.0f} ({1e3 * min(m.seconds):.0f}–{1e3 * max(m.seconds):.0f})"
-        share = m.temporary_bytes / max(first.temporary_bytes, 1)
-        memory = f"{m.temporary_bytes / 2**20:.0f} | " + (f"1/{1 / share:.1f}" if 0 < share < 0.9 else f"{share:.2f}")
-        row = f"| {case} | {name} | {times} | {first.median / m.median:.2f} | {m.compile_seconds:.1f} | {memory} |"
-        print(row, flush=True)
+    header = [
+        case,
+        "median ms (range)",
+        "speed",
+        *["of matmul rate"] * bool(ideal_seconds),
+        "compile s",
+        "MiB",
+        "memory",
+    ]
+    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
+    for name, rival in found.items():
+        times = f"{1e3 * rival.median:.0f} ({1e3 * min(rival.seconds):.0f}–{1e3 * max(rival.seconds):.0f})"
+        # The median of ratios within a round, which a drift in the machine's speed leaves alone.
+        cells = [name, times, f"{statistics.median(np.divide(first.seconds, rival.seconds)):.2f}"]
+        cells += [f"{ideal_seconds / rival.median:.0%}"] if ideal_seconds else []
+        if rival.temporary_bytes is None:
+            cells += [""] * 3
+        else:
+            share = rival.temporary_bytes / max(first.temporary_bytes or 0, 1)
+            cells += [f"{rival.compile_seconds:.1f}", f"{rival.temporary_bytes / 2**20:.0f}"]
+            cells += [f"1/{1 / share:.1f}" if 0 < share < 0.9 else f"{share:.2f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)

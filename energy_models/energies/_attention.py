@@ -56,7 +56,7 @@ def attention(
         implementation: "reference" is the plain formula. "dense" finds value and gradient in one
             pass, and "blockwise" does so without an N×N array. "auto" is blockwise above 512 tokens on
             a CPU, and 2,048 elsewhere. "pallas" is a fused kernel for one TPU or GPU, which has
-            not yet run on either; for a token's own energy it is "blockwise".
+            not yet run on either. It has two derivatives; for a token's own energy it is "blockwise".
 
     Returns:
         A scalar unless `per` is given, in float32 or wider.

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from energy_models.data.relational.cards import ATTRIBUTES, draw_cards
 from energy_models.data.wrapping import Columns
+from energy_models.nn import patchify
 from energy_models.training.loop import train_in_memory
 from energy_models.training.optimizer import AdamW
 from energy_models.training.task import Facts, Task
@@ -24,14 +25,16 @@ class CardReader(nnx.Module):
     """Two convolutions and two dense layers give the vector, from which one more names the four attributes."""
 
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.convolutions = nnx.List([nnx.Conv(*widths, (4, 4), 4, rngs=rngs) for widths in ((3, 16), (16, 32))])
+        # 4 × 4 with a stride of 4, as matrix products: a CPU differentiates those far faster.
+        self.convolutions = nnx.List([nnx.Linear(16 * 3, 16, rngs=rngs), nnx.Linear(16 * 16, 32, rngs=rngs)])
         self.hidden, self.vector = nnx.Linear(3 * 2 * 32, 64, rngs=rngs), nnx.Linear(64, WIDTH, rngs=rngs)
         self.attributes = nnx.LinearGeneral(WIDTH, (4, 3), rngs=rngs)
 
     def __call__(self, images: Float[Array, "B 48 32 3"]) -> Float[Array, "B 64"]:
         x = 1 - images
         for convolution in self.convolutions:
-            x = nnx.relu(convolution(x))
+            patches = jax.vmap(patchify, (0, None))(x, 4)
+            x = nnx.relu(convolution(patches)).reshape(len(x), x.shape[1] // 4, x.shape[2] // 4, -1)
         return jnp.tanh(self.vector(nnx.relu(self.hidden(x.reshape(len(x), -1)))))
 
 
