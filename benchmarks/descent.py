@@ -7,6 +7,7 @@ python benchmarks/descent.py --dtype bfloat16 --cases long longer       # on an 
 
 import argparse
 import functools
+import os
 import subprocess
 import sys
 import time
@@ -47,7 +48,10 @@ def inputs(case: Case, dtype: str) -> tuple[Weights, Weights, jax.Array]:
     dim, heads, keys = case.dim, case.heads, iter(jax.random.split(jax.random.key(0), 8))
 
     def weights(**shapes: tuple[int, ...]) -> Weights:
-        return {name: 0.02 * jax.random.normal(next(keys), shape, dtype) for name, shape in shapes.items()}
+        return {
+            name: (0.25 if name == "memories" else 1) / dim**0.5 * jax.random.normal(next(keys), shape, dtype)
+            for name, shape in shapes.items()
+        }
 
     return (
         weights(wq=(heads, dim, dim // heads), wk=(heads, dim, dim // heads), memories=(4 * dim, dim)),
@@ -57,28 +61,42 @@ def inputs(case: Case, dtype: str) -> tuple[Weights, Weights, jax.Array]:
 
 
 def batched(form: Callable[..., Any], training: bool, **options: Any) -> Callable[..., Any]:
-    """The last states of a batch, or the weights' gradient of a loss on them."""
+    """How far a batch's states move, or the weights' gradient of a loss on the last ones."""
     forward = jax.vmap(functools.partial(form, **options), (None, 0))
-    return jax.grad(lambda w, x: jnp.mean(forward(w, x) ** 2)) if training else forward
+
+    def moved(w: Weights, x: jax.Array) -> list[jax.Array]:
+        state, *rest = jax.tree.leaves(forward(w, x))
+        return [state - x, *rest]
+
+    return jax.grad(lambda w, x: jnp.mean(forward(w, x) ** 2)) if training else moved
 
 
 def compare(name: str, case: Case, training: bool, dtype: str, repeats: int, rate: float) -> None:
     w, ordinary, x = inputs(case, dtype)
 
-    def rival(form: Callable[..., Any], w: Weights = w, same: bool = True, **options: Any) -> Rival:
-        return compiled(batched(form, training, steps=case.steps, **options), w, x, same_result=same)
+    rivals: dict[str, Rival] = {}
 
-    rivals = {"plain": rival(plain), "default": rival(default)}
+    def add(label: str, form: Callable[..., Any], w: Weights = w, same: bool = True, **options: Any) -> None:
+        try:
+            rival = compiled(batched(form, training, steps=case.steps, **options), w, x, same_result=same)
+            if jax.default_backend() != "cpu":
+                rival.run()
+            rivals[label] = rival
+        except (RuntimeError, NotImplementedError) as error:  # out of memory, say
+            print(f"\n{name}: {label} is left out: {str(error)[:200]}")
+
+    add("plain", plain)
+    add("default", default)
     if training:
-        rivals["`recompute=False`"] = rival(default, recompute=False)
+        add("`recompute=False`", default, recompute=False)
     else:
-        rivals["with curve and check"] = rival(default, checked=True)
-        rivals["`Backtracking`"] = rival(default, same=False, step=em.Backtracking(STEP))
+        add("with curve and check", default, checked=True)
+        add("`Backtracking`", default, same=False, step=em.Backtracking(STEP))
     if jax.default_backend() != "cpu":
-        rivals["Pallas"] = rival(default, implementation="pallas")
-    if run := in_pytorch(w, x, case.steps, training=training):
+        add("Pallas", default, implementation="pallas")
+    if "plain" in rivals and (run := in_pytorch(w, x, case.steps, training=training)):
         rivals["plain, in PyTorch"] = Rival(run)
-    rivals["Transformer block"] = rival(transformer, ordinary, same=False)
+    add("Transformer block", transformer, ordinary, same=False)
     measure(rivals, repeats, tolerance=0.02 if dtype == "float32" else 0.2)
     print_rows(f"{name}, {'training' if training else 'forward'}", rivals, case.flops * (1 + 2 * training) / rate)
 
@@ -114,6 +132,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, help="in place of each case's own")
     parser.add_argument("--repeats", type=int, default=5, help="of training; the forward pass gets twice as many")
     options = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves PyTorch its share of a GPU
     print_machine()
     rate = matmul_rate(options.dtype)
     print(f"A large {options.dtype} matrix product runs at {rate / 1e9:,.0f} GFLOP/s")

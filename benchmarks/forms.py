@@ -49,7 +49,8 @@ def transformer(w: Weights, x: jax.Array, steps: int) -> jax.Array:
     """An ordinary pre-norm block of the same widths, applied as often, with JAX's own attention."""
     for _ in range(steps):
         q, k, v = jnp.einsum("nd,dthy->tnhy", _norm(x).astype(w["qkv"].dtype), w["qkv"])
-        x += jax.nn.dot_product_attention(q, k, v).reshape(x.shape) @ w["out"]
+        fused: Any = "cudnn" if jax.default_backend() == "gpu" and q.dtype == jnp.bfloat16 else None
+        x += jax.nn.dot_product_attention(q, k, v, implementation=fused).reshape(x.shape) @ w["out"]
         x += jax.nn.relu(_norm(x).astype(w["up"].dtype) @ w["up"]) @ w["down"]
     return x
 
@@ -63,6 +64,7 @@ def in_pytorch(w: Weights, x: jax.Array, steps: int, *, training: bool) -> Calla
     device = {"cpu": "cpu", "gpu": "cuda" if torch.cuda.is_available() else None}.get(jax.default_backend())
     if device is None:
         return None
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # as JAX does
     dtype, beta = getattr(torch, w["wq"].dtype.name), w["wq"].shape[-1] ** -0.5
     weights = [torch.tensor(np.float32(w[name]), device=device).to(dtype) for name in ("memories", "wk", "wq")]
     memories, wk, wq = (weight.requires_grad_(training) for weight in weights)
@@ -75,7 +77,7 @@ def in_pytorch(w: Weights, x: jax.Array, steps: int, *, training: bool) -> Calla
             q, k = torch.einsum("bnd,hdy->bhny", g, wq), torch.einsum("bnd,hdy->bhny", g, wk)
             energy = -torch.logsumexp((beta * q) @ k.mT, -1).sum() / beta - 0.5 * (g @ memories.T).relu().square().sum()
             x = x - STEP * torch.autograd.grad(energy, g, create_graph=training)[0]
-        results = torch.autograd.grad(x.square().mean(), weights) if training else [x]
+        results = torch.autograd.grad(x.square().mean(), weights) if training else [x - start]
         if device == "cuda":
             torch.cuda.synchronize()
         return lambda: [result.float().cpu().numpy() for result in results]

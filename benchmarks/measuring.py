@@ -61,6 +61,10 @@ def matmul_rate(dtype: Any) -> float:
     return 2 * side**3 / min(measure({"matmul": compiled(jnp.matmul, matrix, matrix)}, 15)["matmul"].seconds)
 
 
+def _ms(seconds: float) -> str:
+    return f"{1e3 * seconds:.{0 if seconds >= 0.01 else 2}f}"
+
+
 def print_machine() -> None:
     print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}")
 
@@ -79,10 +83,10 @@ def print_rows(case: str, found: Mapping[str, Rival], ideal_seconds: float | Non
     ]
     print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for name, rival in found.items():
-        times = f"{1e3 * rival.median:.0f} ({1e3 * min(rival.seconds):.0f}–{1e3 * max(rival.seconds):.0f})"
+        times = f"{_ms(rival.median)} ({_ms(min(rival.seconds))}–{_ms(max(rival.seconds))})"
         # The median of ratios within a round, which a drift in the machine's speed leaves alone.
         cells = [name, times, f"{statistics.median(np.divide(first.seconds, rival.seconds)):.2f}"]
-        cells += [f"{ideal_seconds / rival.median:.0%}"] if ideal_seconds else []
+        cells += [f"{ideal_seconds / rival.median:.0%}" * rival.same_result] if ideal_seconds else []
         if rival.temporary_bytes is None:
             cells += [""] * 3
         else:

@@ -1,7 +1,9 @@
 """The command line: arguments and messages. What is slow to import waits until a command needs it."""
 
 import argparse
+import itertools
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _with_task(argv: list[str]) -> list[str]:
     """Where a recipe names the task, mark its place, or argparse would take the value of a setting for it."""
-    omitted = argv[:1] in (["train"], ["curve"]) and "".join(argv[1:2]).startswith("-") and not BUILT_IN.keys() & argv
+    takes_value = re.compile(r"--(?!help$|distributed$)[^=]*$").match
+    named = any(word in BUILT_IN and not takes_value(before) for before, word in itertools.pairwise(argv))
+    omitted = argv[:1] in (["train"], ["curve"]) and "".join(argv[1:2]).startswith("-") and not named
     return [argv[0], "", *argv[1:]] if omitted else argv
 
 

@@ -149,7 +149,7 @@ def test_a_learning_curve_from_a_recipe_that_names_its_task(tmp_path):
     command = ("curve", "--config", tmp_path / "recipe.toml", "--seeds", 2, "--out", tmp_path / "curve", "--sizes")
     first = json.loads(run(*command, 2000))["mlp"]
     written = (tmp_path / "curve/2000/results.json").stat().st_mtime_ns
-    both = json.loads(run(*command, 20, 2000))["mlp"]
+    both = json.loads(run(*command, 20))["mlp"]
     assert both["20"]["accuracy"] < 0.6 < both["2000"]["accuracy"] == first["2000"]["accuracy"]
     assert both["20"]["accuracy_std"] > 0
     assert (tmp_path / "curve/2000/results.json").stat().st_mtime_ns == written

@@ -1,5 +1,6 @@
 """Recognises what kind of data a source holds, and hands it to that kind's reader."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -15,6 +16,7 @@ from energy_models.data.files import Files, Folder
 from energy_models.data.graphs import layouts
 from energy_models.data.graphs.datasets import Request
 from energy_models.data.pixels import Size
+from energy_models.data.relational.questions import open_questions
 from energy_models.data.source import Dataset
 from energy_models.errors import InputError
 
@@ -37,6 +39,10 @@ class _HoldsGraphs(InputError):
     def __init__(self, name: str, layout: layouts.Layout) -> None:
         super().__init__(layout.refusal(name, "images"))
         self.layout = layout
+
+
+class _NoImages(InputError):
+    """A folder or archive holds nothing that is known."""
 
 
 class _UnknownFile(InputError):
@@ -89,6 +95,11 @@ def open_any(source: str | os.PathLike[str]) -> Dataset:
         layout = error.layout
     except _HoldsBags:
         layout = None
+    except _NoImages as error:
+        with contextlib.suppress(InputError):
+            if len((questions := open_questions(source)).splits) > 1:  # or any folder of notes would pass
+                return questions
+        raise error from None
     except _UnknownFile as error:
         try:
             return open_text(source)
@@ -150,7 +161,7 @@ def _open_files(files: Files, size: Size | None, channels: int | None) -> Datase
         if CIFAR_PICKLE.fullmatch(path) and PICKLE_START.match(files.head(index, 2)):
             raise _pickle_error(files.describe(index))
     example = f", only files such as {min(files.paths)}" if len(files.paths) else ""
-    raise InputError(f"{files.name}: holds no images{example}. A source is {KNOWN_KINDS}.")
+    raise _NoImages(f"{files.name}: holds no images{example}. A source is {KNOWN_KINDS}.")
 
 
 def _pickle_error(name: str) -> InputError:

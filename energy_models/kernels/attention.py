@@ -97,7 +97,8 @@ def _(kernel: Kernel, primals: Any, tangents: Any) -> Any:
     _, gradient, rows = results = _fused(*primals, kernel)
     known, layout = jax.tree.flatten((*primals, rows, gradient[0]))
     direction = [tangent.astype(rows.dtype) for tangent in tangents[:2]]
-    change = _CURVATURE.bind(*known, *direction, kernel=kernel, layout=layout, batches=())
+    precision = jax.config.values["jax_default_matmul_precision"]  # lowering comes after any context has ended
+    change = _CURVATURE.bind(*known, *direction, kernel=kernel, layout=layout, precision=precision, batches=())
     return results, (_slope(gradient, tangents), tuple(change), jnp.zeros_like(rows))
 
 
@@ -108,7 +109,9 @@ _CURVATURE.multiple_results = True
 _CURVATURE.def_abstract_eval(lambda *avals, **_: list(avals[-2:]))
 
 
-def _curvature(*operands: Array, kernel: Kernel, layout: Any, batches: Any, traceable: bool = False) -> Any:
+def _curvature(
+    *operands: Array, kernel: Kernel, layout: Any, precision: Any, batches: Any, traceable: bool = False
+) -> Any:
     def one(*operands: Array) -> Any:
         q, k, seen, rows, grad_q = layout.unflatten(operands[:-2])
         u, v = operands[-2].astype(q.dtype), operands[-1].astype(k.dtype)
@@ -116,7 +119,8 @@ def _curvature(*operands: Array, kernel: Kernel, layout: Any, batches: Any, trac
             return jax.jvp(lambda q, k: _differentiable_sums(q, k, seen, kernel)[1:], (q, k), (u, v))[1]
         return kernel.module.curvature(q, k, seen, rows, grad_q, u, v, kernel.block)
 
-    return list(functools.reduce(jax.vmap, batches, one)(*operands))
+    with jax.default_matmul_precision(precision):
+        return list(functools.reduce(jax.vmap, batches, one)(*operands))
 
 
 def _third_derivative(primals: Any, tangents: Any, **params: Any) -> Any:

@@ -15,10 +15,12 @@ from jax.experimental.pallas import tpu, triton
 from jaxtyping import Array, Bool, Float, Int
 
 from energy_models.kernels.blockwise import Heads, Rows, Visibility
-from energy_models.kernels.shared import contract
 
 _TPU_TILES, _GPU_TILE, _NARROWEST = (128, 256, 512), 64, 16
 _PADDING, _NO_KEY = -1, -2
+_EXACT = ("high", "highest", "float32")
+_TPU_PARAMETERS = tpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary"))
+_GPU_PARAMETERS = triton.CompilerParams(num_stages=2)  # a third stage's tiles may not fit in shared memory
 
 
 class _Side(NamedTuple):
@@ -87,7 +89,7 @@ def _change_of_keys(carry: Sequence[Array], keys: _Side, queries: _Side, seen: A
 
 
 def _dots(own: Float[Array, "own Y"], other: Float[Array, "other Y"]) -> Float[Array, "own other"]:
-    return contract("ay,by->ab", own, other)
+    return _product("ay,by->ab", own, other)
 
 
 def _weights(own: Array, other: Array, rows: Array, seen: Array) -> Float[Array, "own other"]:
@@ -95,7 +97,14 @@ def _weights(own: Array, other: Array, rows: Array, seen: Array) -> Float[Array,
 
 
 def _mix(weights: Float[Array, "own other"], vectors: Float[Array, "other Y"]) -> Float[Array, "own Y"]:
-    return contract("ab,by->ay", weights.astype(vectors.dtype), vectors)
+    return _product("ab,by->ay", weights.astype(vectors.dtype), vectors)
+
+
+def _product(subscripts: str, a: Array, b: Array) -> Array:
+    """A TPU's kernels have two precisions, and the higher one refuses 16-bit operands."""
+    exact = a.dtype.itemsize >= 4 and jax.config.values["jax_default_matmul_precision"] in _EXACT
+    precision = jax.lax.Precision.HIGHEST if exact else jax.lax.Precision.DEFAULT
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.result_type(a, jnp.float32))
 
 
 def _transposed(mask: Array | None) -> Array | None:
@@ -113,7 +122,7 @@ def _sides(seen: Visibility, by_query: Sequence[Heads], by_key: Sequence[Heads])
 
 
 def _fold(fn: Fold, own: _Side, other: _Side, mask: Array | None, starts: Sequence[float | None]) -> list[Array]:
-    """Fold the other side's tiles into each of its own. A start is a number, (H, N, 1), or None for zeros, (H, N, Y)."""
+    """Fold the other side's tiles into each own one. A start is a number, (H, N, 1), or None for zeros, (H, N, Y)."""
     tokens = own.vectors[0].shape[1]
     tile = max([size for size in _TPU_TILES if 4 * size <= tokens], default=_TPU_TILES[0])
     on_grid = functools.partial(_call, fn, starts, tile, True)
@@ -122,12 +131,9 @@ def _fold(fn: Fold, own: _Side, other: _Side, mask: Array | None, starts: Sequen
         other,
         mask,
         tpu=functools.partial(on_grid, {"compiler_params": _TPU_PARAMETERS}),
-        cuda=functools.partial(_call, fn, starts, _GPU_TILE, False, {"compiler_params": triton.CompilerParams()}),
+        cuda=functools.partial(_call, fn, starts, _GPU_TILE, False, {"compiler_params": _GPU_PARAMETERS}),
         default=functools.partial(on_grid, {"interpret": True}),
     )
-
-
-_TPU_PARAMETERS = tpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary"))
 
 
 def _call(
@@ -161,10 +167,9 @@ def _call(
         by_head = array.shape[0] > 1
         return pl.BlockSpec((None, None, *array.shape[2:]), lambda head, i, *_: (head if by_head else 0, i, 0, 0))
 
-    def other_spec(array: Array, first: Callable[[Any, Any], Any] | None = None) -> pl.BlockSpec:
-        first = first or (lambda head, i, by_head=len(array) > 1: head if by_head else 0)  # type: ignore[misc]
-        shape = (None, 1 if on_grid else tiles, *array.shape[2:])
-        return pl.BlockSpec(shape, lambda head, i, j=0: (first(head, i), j, 0, 0))
+    def other_spec(array: Array, *, is_mask: bool = False) -> pl.BlockSpec:
+        by_head, shape = len(array) > 1, (None, 1 if on_grid else tiles, *array.shape[2:])
+        return pl.BlockSpec(shape, lambda head, i, j=0: (i if is_mask else head if by_head else 0, j, 0, 0))
 
     own, other = cut(own, (tile, 1)), cut(other, (1, tile))
     masks = [] if mask is None else [jnp.pad(mask, (0, tiles * tile - tokens)).astype(jnp.int8)]
@@ -177,7 +182,7 @@ def _call(
         in_specs=[
             jax.tree.map(own_spec, own),
             jax.tree.map(other_spec, other),
-            [other_spec(mask, lambda head, i: i) for mask in masks],
+            [other_spec(mask, is_mask=True) for mask in masks],
         ],
         out_specs=[list(map(own_spec, shapes))],
         name=fn.__name__.strip("_"),
@@ -191,7 +196,8 @@ def _kernel(fn: Fold, starts: Sequence[float], on_grid: bool, own: Any, other: A
 
     def fold(index: Any, carry: Sequence[Array]) -> list[Array]:
         tile = jax.tree.map(lambda ref: ref[index], other)
-        seen = (own.labels != tile.labels) & (own.labels != _PADDING) & (tile.labels != _PADDING)
+        ours, theirs = jnp.broadcast_arrays(own.labels, tile.labels)  # a TPU broadcasts numbers more readily than flags
+        seen = (ours != theirs) & (ours != _PADDING) & (theirs != _PADDING)
         for mask in masks:
             seen &= mask[index].astype(jnp.int32) != 0
         return list(fn(carry, own, tile, seen))

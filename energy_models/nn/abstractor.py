@@ -1,5 +1,6 @@
 """The Abstractor (Altabaa, Webb, Cohen and Lafferty, 2024)."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from energy_models.nn.sublayers import Attend, Dropped, FeedForward, Mask, Parts
 from energy_models.nn.symbols import RelativeSymbols, Symbols, with_positions
 
 Form = Literal["full", "lean", "ablation"]
+_PLAIN = {"symmetric": False, "bias": True, "steps": 1, "gamma": None}
 
 
 class AbstractorLayer(nnx.Module):
@@ -62,7 +64,8 @@ class Abstractor(nnx.Module):
         self_attention: Whether the full form and the ablation have it.
         positions: Start from √D · symbols + sinusoids.
         activation: σ, for self-attention too.
-        dropout: For the first states, the attention weights and the MLPs, in training.
+        dropout: For the first states, the attention weights and the MLPs, in training. The lean form has
+            it in its MLP alone, and a cross-attention of several steps has none.
         relation: `symmetric`, `bias`, `steps` and `gamma` go to the `RelationalAttention`.
     """
 
@@ -90,6 +93,8 @@ class Abstractor(nnx.Module):
         self.pairwise = isinstance(symbols, RelativeSymbols)
         if self.pairwise and (positions or form == "ablation"):
             raise ValueError("relative symbols give no state to each object, which positions and the ablation need")
+        if form == "ablation" and (given := [name for name in relation if relation[name] != _PLAIN.get(name, ...)]):
+            raise ValueError(f"the ablation has no relational cross-attention, and so no use for {given[0]}")
         parts = Parts(dim, heads, head_dim or max(dim // heads, 1), hidden or dim, dropout, param_dtype, rngs)
         common: dict[str, Any] = {"activation": activation, "param_dtype": param_dtype, "rngs": rngs}
         attention = functools.partial(RelationalAttention, dim, heads, parts.head_dim, **common)
@@ -101,7 +106,8 @@ class Abstractor(nnx.Module):
             noisy = form == "full" and relation.get("steps", 1) == 1
             return attention(lean=form == "lean", dropout=dropout * noisy, **relation)
 
-        self.dim, self.symbols, self.positions, self.drop = dim, symbols, positions, Dropped(parts)
+        self.dim, self.symbols, self.positions = dim, symbols, positions
+        self.drop = Dropped(dataclasses.replace(parts, dropout=0) if form == "lean" else parts)
         self.layers = nnx.List(
             [AbstractorLayer(parts, form, None if self.pairwise and not n else own, cross) for n in range(depth)]
         )

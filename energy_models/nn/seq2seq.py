@@ -65,7 +65,8 @@ class Seq2Seq(nnx.Module):
         heads: The number of heads H.
         head_dim: Each head's width. The default is D // H.
         hidden: The MLPs' width. The default is D.
-        depth: The layers of the encoder, and of the decoder.
+        depth: The layers of the encoder.
+        decoder_depth: Those of the decoder. The default is `depth`.
         stages: The Abstractors of architecture "e".
         joint: One decoder layer attends to all contexts, as in the paper. By default each context has
             a whole layer of its own, as in the code behind the paper's results.
@@ -85,6 +86,7 @@ class Seq2Seq(nnx.Module):
         head_dim: int | None = None,
         hidden: int | None = None,
         depth: int = 2,
+        decoder_depth: int | None = None,
         stages: int = 2,
         joint: bool = False,
         dropout: float = 0.0,
@@ -93,7 +95,8 @@ class Seq2Seq(nnx.Module):
     ) -> None:
         require_choice("architecture", architecture, tuple("abcde"))
         sizes = {"inputs": inputs, "classes": classes, "heads": heads, "depth": depth, "stages": stages}
-        for name, size in sizes.items():
+        decoder_depth = depth if decoder_depth is None else decoder_depth
+        for name, size in {**sizes, "decoder_depth": decoder_depth}.items():
             require_count(name, size, least=1)
         parts = Parts(dim, heads, head_dim or max(dim // heads, 1), hidden or dim, dropout, param_dtype, rngs)
         count = 0 if abstractor is None else stages if architecture == "e" else 1
@@ -106,7 +109,7 @@ class Seq2Seq(nnx.Module):
         self.abstractors = nnx.List([] if abstractor is None else [abstractor() for _ in range(count)])
         contexts = range(count + self.shows_encoder)
         groups = [contexts] if joint else [[index] for index in contexts]
-        self.decoder = nnx.List([Layer(parts, group) for _ in range(depth) for group in groups])
+        self.decoder = nnx.List([Layer(parts, group) for _ in range(decoder_depth) for group in groups])
         self.read_out = parts.linear(dim, classes)
 
     def __call__(

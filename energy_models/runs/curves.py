@@ -1,6 +1,7 @@
 """Learning curves: one run for each size of the training data, and a page that joins them."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from energy_models.runs.fitting import fit
 from energy_models.training.devices import on_first_host
 from energy_models.training.folder import RunFolder
 from energy_models.training.report import Picture, Table, render
-from energy_models.training.task import Scores, Task, task_name
+from energy_models.training.task import FREE_SETTINGS, Scores, Task, task_name
 
 Curves = dict[str, dict[int, Scores]]
 _MARK = "curve.json"
@@ -37,14 +38,11 @@ def learning_curve(task: Task, sizes: Sequence[int], data: Any = None, *, out: s
     if not len(sizes):
         raise InputError("a learning curve needs at least one size")
     tasks = {size: dataclasses.replace(task, train_size=size) for size in sorted(set(map(int, sizes)))}  # type: ignore[call-arg]
-    folder, curves = RunFolder(out), Curves()
+    folder = RunFolder(out)
     on_first_host(lambda: _require_usable(folder))
     for size in reversed(tasks):  # the largest first, since only it can be more than the data has
-        results = fit(tasks[size], data, out=folder.path / str(size)).results or {}
-        own = getattr(getattr(task, "model", None), "kind", "model")
-        for name, scores in {own: results["test"], **results["baselines"]}.items():
-            curves[name] = {size: scores, **curves.get(name, {})}
-        on_first_host(lambda: _write(folder, task, curves))
+        latest = RunFolder(fit(tasks[size], data, out=folder.path / str(size)).path)
+        on_first_host(functools.partial(_write, folder, task, curves := _collect(task, latest)))
     return curves
 
 
@@ -56,6 +54,23 @@ def curve_table(task: Task, curves: Curves) -> Table:
         for name, curve in curves.items()
     }
     return Table(f"Test {score} by number of training examples", rows)
+
+
+def _collect(task: Task, latest: RunFolder) -> Curves:
+    """The scores of all the finished sizes that have the data and the other settings of the latest."""
+
+    def identity(run: RunFolder) -> Any:
+        name, table = run.recipe()
+        ignored = FREE_SETTINGS - {"steps"} | {"train_size"}
+        return name, run.manifest().digest, {key: value for key, value in table.items() if key not in ignored}
+
+    curves, own = Curves(), getattr(getattr(task, "model", None), "kind", "model")
+    for size in sorted(int(entry.name) for entry in latest.path.parent.iterdir() if entry.name.isdecimal()):
+        run = RunFolder(latest.path.parent / str(size))
+        if (results := run.results()) and identity(run) == identity(latest):
+            for name, scores in {own: results["test"], **results["baselines"]}.items():
+                curves.setdefault(name, {})[size] = scores
+    return curves
 
 
 def _ends(scores: Scores, score: str) -> list[str]:

@@ -86,8 +86,8 @@ def _fit(
     task: Task, data: Dataset, folder: RunFolder, optimizer: optax.GradientTransformation | None, own_data: bool
 ) -> Run:
     folds = task.split(data)
-    if not all(len(source) for fold in folds for source in (fold.train, fold.validation, fold.test)):
-        raise InputError("the training, validation and test data each need at least one example")
+    for fold in folds:
+        task._require_trainable(fold)
     manifest = Manifest(data.digest, task.describe(data, folds[0]), len(folds), own_data, optimizer is not None)
     models = Models(task, manifest.facts, len(folds))
     trainer = Trainer(models, folds, optimizer or task.optimizer.build(task.steps), Devices(task.model_shards))
@@ -95,7 +95,7 @@ def _fit(
     trainer.rehearse()
     rival_tasks, first = _rivals(task), None
     if task.start_from is not None and not folder.has_checkpoint():
-        first = stored_weights(task.start_from, models)
+        first = stored_weights(task.start_from, models, data.digest, folds)
         for name, rival in rival_tasks.items():
             if not RunFolder(rival.start_from or "").has_checkpoint():
                 raise InputError(f"start_from: {task.start_from} has no baseline {name} for this run's to start from.")

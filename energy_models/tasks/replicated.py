@@ -29,10 +29,13 @@ class Replicated(Task):
         (fold,) = super().split(data)
         if self.train_size is None:
             return [fold] * self.seeds
-        if self.train_size > len(fold.train):
-            raise InputError(f"train_size must be at most the {len(fold.train):,} examples, got {self.train_size}")
         orders = (np.random.default_rng((self.seed, n, 2)).permutation(len(fold.train)) for n in range(self.seeds))
         return [dataclasses.replace(fold, train=Subset(fold.train, order[: self.train_size])) for order in orders]
+
+    def _require_trainable(self, fold: Fold) -> None:
+        super()._require_trainable(fold)
+        if (self.train_size or 0) > len(fold.train):
+            raise InputError(f"train_size must be at most the {len(fold.train):,} examples, got {self.train_size}")
 
     def _require_no_data(self) -> None:
         if self.data is not None:

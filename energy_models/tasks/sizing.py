@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
+from energy_models.errors import InputError
+
 Settings = TypeVar("Settings")
 
 
@@ -21,4 +23,7 @@ def with_equal_size(rival: Settings, model: Settings, build: Callable[[Settings,
         return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(shapes, nnx.Param)))
 
     one, two = count(resized(1)), count(resized(2))
-    return resized(max(1 + round((count(model) - one) / (two - one)), 1))
+    hidden = 1 + round((count(model) - one) / (two - one))
+    if hidden < 1:
+        raise InputError("the model is too small for a baseline of equal size; pass --against with no name")
+    return resized(hidden)

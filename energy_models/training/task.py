@@ -187,6 +187,10 @@ class Task:
         """Figures of the first fold's model, by file name. A figure's label is its caption in the report."""
         return {}
 
+    def _require_trainable(self, fold: Fold) -> None:
+        if not all(map(len, (fold.train, fold.validation, fold.test))):
+            raise InputError("the training, validation and test data each need at least one example")
+
 
 def task_name(task: Task) -> str:
     """The name under which a run records its task. A subclass does not inherit a built-in name."""

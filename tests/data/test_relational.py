@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from energy_models.data import open_questions, take
+from energy_models.data.opening import open_any
 from energy_models.data.relational import cards, ordering, problems
 from energy_models.data.relational.questions import spell
 from energy_models.errors import InputError
@@ -61,6 +62,8 @@ def test_generated_answers_are_right_and_held_out(kind):
     questions = [question for pairs in splits.values() for question, _ in pairs]
     assert len(set(questions)) == len(questions) > 10_000
     assert max(map(len, questions)) <= 40
+    trained, tested = ({re.sub(r"\b[abcxyz]\b", "x", question) for question, _ in splits[s]} for s in ("train", "test"))
+    assert not trained & tested
     for question, answer in splits["test"]:
         body = re.fullmatch(r"(?:Solve|What is next in|Differentiate|Expand) (.*?)(?: for .)?[.?]", question)[1]
         if kind == "linear":
@@ -97,8 +100,16 @@ def test_the_published_layout(name, pack, capsys):
     assert (data.summary()["splits"], data.classes) == ({"test": 6, "train": 12}, ("algebra", "calculus"))
     assert read(open_questions(path, ["calculus"], longest=20).splits["test"]) == PAIRS[::2]
     assert "3 questions of over 20 characters are left out" in capsys.readouterr().err
-    with pytest.raises(InputError, match="no topic geometry. Choose from algebra, calculus"):
+    with pytest.raises(InputError, match=r"no topic geometry\. Choose from algebra, calculus"):
         open_questions(path, ["geometry"])
+
+
+@pytest.mark.parametrize(
+    "paths", [("train.txt", "val.txt", "test.txt"), ("train/a/b.txt", "Val/a/b.txt", "test/a/b.txt")]
+)
+def test_held_out_files_are_not_trained_on(paths, pack):
+    data = open_any(pack(dict.fromkeys(paths, TEXT.encode())))
+    assert (data.summary()["splits"], len(data.classes)) == ({"train": 3, "validation": 3, "test": 3}, 1)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +123,8 @@ def test_the_published_layout(name, pack, capsys):
         (TEXT.replace("a + 1", "a − 1"), "line 5: has '−'"),
         ("1" * 600, "line 1: has 600 characters; the limit is 512"),
         ("\n", "has no question"),
+        ("Solve x = 1 for x.\t1\n" * 4, "looks like a table"),
+        ('"What is next in 1, 2?",3\n' * 4, "looks like a table"),
     ],
 )
 def test_faults_are_named_with_their_line(text, message, tmp_path):

@@ -59,7 +59,8 @@ def test_a_batched_training_step_lowers_without_a_square_array(platform, tokens,
     unchecked = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
     try:
         program = jax.export.export(jax.jit(jax.grad(loss)), platforms=[platform], disabled_checks=unchecked)
-        text = program(*shapes, mask).mlir_module()
+        with jax.default_matmul_precision("high"):
+            text = program(*shapes, mask).mlir_module()
     except RuntimeError as error:
         if "No supported GPU devices" not in str(error):
             raise

@@ -248,11 +248,31 @@ def test_one_changed_label_changes_the_digest():
     assert as_dataset({"y": np.zeros(9999)}).digest != as_dataset({"y": 1.0 * (np.arange(9999) == 7)}).digest
 
 
-def test_starts_from_the_weights_of_another_run(finished, tmp_path):
-    still = optax.sgd(0.0)
-    run = em.fit(Line(seed=1, start_from=str(finished.path)), examples(), out=tmp_path / "run", optimizer=still)
-    np.testing.assert_equal(weights(run), weights(finished))
-    narrow = {name: values[..., :3] for name, values in examples().items()} | {"y": examples()["y"]}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithRival(Line):
+    def rivals(self):
+        return {"other": Line(seed=7)}
+
+
+def test_a_run_and_its_baseline_start_from_the_weights_of_others(finished, tmp_path):
+    before = em.fit(WithRival(), examples(), out=tmp_path / "before")
+    task = WithRival(seed=1, start_from=str(before.path))
+    after = em.fit(task, examples(), out=tmp_path / "after", optimizer=optax.sgd(0.0))
+    np.testing.assert_equal(weights(after), weights(before))
+    assert after.results["baselines"] == before.results["baselines"] != {"other": before.results["test"]}
+
+    with pytest.raises(em.InputError, match="has no baseline other"):
+        em.fit(WithRival(start_from=str(finished.path)), examples(), out=tmp_path / "refused")
+    narrow = {"x": examples()["x"][..., :3], "y": examples()["y"]}
     with pytest.raises(em.InputError, match=r"kernel is \(4, 4\) there, and \(3, 4\) here"):
-        em.fit(Line(start_from=str(finished.path)), narrow, out=tmp_path / "narrow")
-    assert not (tmp_path / "narrow").exists()
+        em.fit(Line(start_from=str(finished.path)), narrow, out=tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+
+
+def test_a_start_that_has_seen_the_test_folds_is_refused(finished, tmp_path, monkeypatch):
+    def rotating(self, data):
+        return [em.Fold(*(em.data.Subset(data.splits["train"], [(i + n) % 3]) for i in range(3))) for n in range(3)]
+
+    monkeypatch.setattr(Line, "split", rotating)
+    with pytest.raises(em.InputError, match="trained on the new test folds"):
+        em.fit(Line(start_from=str(finished.path)), examples(), out=tmp_path / "run")

@@ -8,10 +8,10 @@ from flax import nnx
 
 import energy_models as em
 from energy_models.data import take
-from energy_models.runs.fitting import _rivals
 from energy_models.tasks import Mathematics, SequenceModel, SetGame, Sort
 from energy_models.tasks.relational.sequences import corrupted
 
+KINDS = ("abstractor", "transformer")
 SMALL = SequenceModel(dim=8, heads=2, head_dim=4, hidden=8, architecture="a", self_attention=False)
 
 
@@ -34,33 +34,37 @@ def test_math_learns_a_file_and_its_exact_score_is_that_of_greedy_decoding(tmp_p
     assert run.results["test"]["accuracy"] == np.mean([row["answer"] == row["model"] for row in rows]) > 0
     assert run.results["test"]["character_accuracy"] > 0.6
     assert all(row["question"].startswith("'=Twice") for row in rows)
+    assert dataclasses.replace(run.task, topics=("linear",)).open_data({}).classes == ("twice",)
 
 
-def test_the_transformer_of_mathematics_has_equal_size_and_depth():
-    facts, task = {"length": 40, "inputs": 96, "outputs": 96, "tokens": True}, Mathematics()
-    own, rival = (nnx.eval_shape(lambda t=t: t.build(facts, nnx.Rngs(0))) for t in (task, *task.rivals().values()))
-    sizes = [sum(leaf.size for leaf in jax.tree.leaves(model)) for model in (own, rival)]
+@pytest.mark.parametrize(("architecture", "depths"), [("a", (1, 1)), ("d", (2, 2))])
+def test_the_transformer_of_mathematics_has_equal_size_and_depth(architecture, depths):
+    facts = {"length": 40, "inputs": 96, "outputs": 96, "tokens": True}
+    kinds = (dataclasses.replace(Mathematics().model, architecture=architecture, kind=k) for k in KINDS)
+    own, rival = (nnx.eval_shape(lambda m=m: Mathematics(model=m).build(facts, nnx.Rngs(0))) for m in kinds)
+    sizes = [sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))) for model in (own, rival)]
     assert sizes[0] == pytest.approx(sizes[1], rel=0.005)
-    assert (len(own.encoder) + len(own.abstractors[0].layers), len(own.decoder)) == (2, 2)
-    assert (len(rival.encoder), len(rival.abstractors), len(rival.decoder)) == (2, 0, 2)
+    assert (len(own.encoder) + len(own.abstractors[0].layers), len(own.decoder)) == depths
+    assert (len(rival.encoder), len(rival.decoder), len(rival.abstractors)) == (*depths, 0)
 
 
-def test_sorting_has_a_subset_for_each_seed_and_a_start_for_each_baseline():
+def test_each_seed_has_its_own_subset_and_a_larger_one_contains_it():
     data = Sort().open_data()
     small, large = ([set(f.train.indices) for f in Sort(seeds=2, train_size=n).split(data)] for n in (20, 50))
     assert small[0] < large[0] != large[1] > small[1]
-    assert _rivals(Sort(start_from="/before"))["transformer"].start_from == "/before/baselines/transformer"
 
 
-def test_noise_changes_each_object_alike_wherever_it_stands():
-    task = Sort(model=SMALL, noise=(0.0, 1.0))
-    data = task.open_data()
-    folds = task.split(data)
+def test_noise_changes_each_object_alike_wherever_it_stands(monkeypatch):
+    task = Sort(noise=(0.0, 1.0))
+    folds = task.split(task.open_data())
     source = take(folds[0].test, np.arange(100))["source"]
     for kind in ("additive", "linear"):
         noisy = corrupted(source, kind, 0.3, 0)
         assert len(np.unique(noisy.reshape(-1, 12).round(3), axis=0)) == 48
         assert np.std(noisy - source) == pytest.approx(0.3, rel=0.25)
-        np.testing.assert_array_equal(corrupted(source, kind, 0, 0), source)
-    model = jax.jit(lambda: task.build(task.describe(data, folds[0]), nnx.Rngs(0)))()
-    assert task.study([model], folds) == {f"{kind}_noise": {"0": 0, "1": 0} for kind in ("additive", "linear")}
+
+    def right_if_unchanged(self, model, batch):
+        return (batch["source"] == source).all(-1, keepdims=True) * jax.nn.one_hot(batch["target"], 10), []
+
+    monkeypatch.setattr(Sort, "_trace", right_if_unchanged)
+    assert task.study([None], folds) == {f"{kind}_noise": {"0": 1, "1": 0} for kind in ("additive", "linear")}

@@ -1,52 +1,59 @@
 """Small problems in the style of the Mathematics Dataset, with questions of up to 40 characters."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 Pair = tuple[str, str]
+Problem = tuple[Hashable, Pair]
+"""The numbers that make a problem what it is, and one wording of it with its answer."""
 
 
-def linear(rng: random.Random) -> Pair:
+def linear(rng: random.Random) -> Problem:
     """Solve 3*x + 4 = 19 for x."""
     name, root, slope, offset = rng.choice("abcxyz"), rng.randint(-9, 9), _nonzero(rng, 9), rng.randint(-9, 9)
     sides = [polynomial([offset, slope], name), str(slope * root + offset)]
     rng.shuffle(sides)
-    return f"Solve {sides[0]} = {sides[1]} for {name}.", str(root)
+    return (root, slope, offset), (f"Solve {sides[0]} = {sides[1]} for {name}.", str(root))
 
 
-def sequence(rng: random.Random) -> Pair:
+def sequence(rng: random.Random) -> Problem:
     """What is next in 2, 5, 8, 11?"""
     start, step, bend = rng.randint(-99, 99), rng.randint(-15, 15), rng.choice((-2, -1, 0, 0, 0, 1, 2))
     *terms, answer = (start + step * n + bend * n * (n - 1) // 2 for n in range(5))
-    return f"What is next in {', '.join(map(str, terms))}?", str(answer)
+    return (start, step, bend), (f"What is next in {', '.join(map(str, terms))}?", str(answer))
 
 
-def derivative(rng: random.Random) -> Pair:
+def derivative(rng: random.Random) -> Problem:
     """Differentiate 3*x**2 - 5*x."""
     name, terms = rng.choice("abcxyz"), [0] * 6
     for power in rng.sample(range(6), 2):
         terms[power] = _nonzero(rng, 12)
     slopes = [power * term for power, term in enumerate(terms)][1:]
-    return f"Differentiate {polynomial(terms, name)}.", polynomial(slopes, name)
+    return tuple(slopes), (f"Differentiate {polynomial(terms, name)}.", polynomial(slopes, name))
 
 
-def expansion(rng: random.Random) -> Pair:
+def expansion(rng: random.Random) -> Problem:
     """Expand (2*x + 1)*(x - 3)."""
-    name, (a, b, c, d) = rng.choice("abcxyz"), (_nonzero(rng, most) for most in (6, 3, 6, 3))
+    name, (a, b, c, d) = rng.choice("abcxyz"), (_nonzero(rng, most) for most in (9, 4, 9, 4))
     question = f"Expand ({polynomial([a, b], name)})*({polynomial([c, d], name)})."
-    return question, polynomial([a * c, a * d + b * c, b * d], name)
+    product = (a * c, a * d + b * c, b * d)
+    return product, (question, polynomial(product, name))
 
 
-KINDS: dict[str, Callable[[random.Random], Pair]] = {
+KINDS: dict[str, Callable[[random.Random], Problem]] = {
     kind.__name__: kind for kind in (linear, sequence, derivative, expansion)
 }
 
 
 def problems(kind: str) -> dict[str, list[Pair]]:
-    """Distinct questions of one kind, so that none is in two splits."""
-    rng = random.Random(kind)
-    pairs = list(dict.fromkeys(KINDS[kind](rng) for _ in range(40_000)))
-    return {"train": pairs[625:], "validation": pairs[500:625], "test": pairs[:500]}
+    """Distinct questions of one kind. A held-out problem is not trained on under another letter or order."""
+    rng, wordings = random.Random(kind), dict[Hashable, list[Pair]]()
+    for numbers, pair in dict.fromkeys(KINDS[kind](rng) for _ in range(25_000)):
+        wordings.setdefault(numbers, []).append(pair)
+    groups = list(wordings.values())
+    rng.shuffle(groups)
+    held_out = [group[0] for group in groups[:625]]
+    return {"train": [p for group in groups[625:] for p in group], "validation": held_out[500:], "test": held_out[:500]}
 
 
 def polynomial(coefficients: Sequence[int], name: str) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Int
 
-from energy_models.data import limits, tfds
+from energy_models.data import limits, splits, tfds
 from energy_models.data.archives import open_archive
 from energy_models.data.blobs import decompressed, is_remote, open_blob
 from energy_models.data.digests import Digest
@@ -24,9 +25,14 @@ ALPHABET = "\0" + "".join(map(chr, range(32, 127)))
 MAX_BYTES = limits.GIB
 MAX_LENGTH = 512
 
-_SPLITS = {"train": "train", "valid": "validation", "interpolate": "test", "test": "test", "extrapolate": None}
+_OWN_SPLITS = {"interpolate": "test", "extrapolate": "unused"}
+_ONE_LINE_A_PAIR = re.compile(r"""\S\s*\t\s*\S|[.?]["']?\s*[,;|]""")
 Found = dict[tuple[str, str], list[Pair]]
 """The pairs of each split and topic."""
+
+
+class UnknownTopic(InputError):
+    """A topic was asked for that the source lacks."""
 
 
 def open_questions(source: str | os.PathLike[str] | None, topics: Sequence[str] = (), longest: int = 0) -> Dataset:
@@ -49,7 +55,7 @@ def open_questions(source: str | os.PathLike[str] | None, topics: Sequence[str] 
         raise InputError(f"{name}: has no question{f' of up to {longest} characters' * bool(longest)}.")
     if dropped := sum(map(len, found.values())) - sum(map(len, kept.values())):
         print(f"{name}: {dropped:,} questions of over {longest} characters are left out.", file=sys.stderr)
-    return _as_dataset({key: pairs for key, pairs in sorted(kept.items()) if pairs})
+    return _as_dataset({key: pairs for key, pairs in sorted(kept.items()) if pairs}, name)
 
 
 def encode(texts: Sequence[str], width: int) -> Int[np.ndarray, "B width"]:
@@ -81,24 +87,22 @@ class Questions:
         return {name: values[indices].astype(np.int32) for name, values in self.columns.items()}
 
 
-def _as_dataset(found: Found) -> Dataset:
+def _as_dataset(found: Found, name: str) -> Dataset:
     topics, digest = sorted({topic for _, topic in found}), Digest()
     question, answer = (max(len(pair[side]) for pairs in found.values() for pair in pairs) for side in (0, 1))
-    splits = {}
+    sources = {}
     for split in dict.fromkeys(split for split, _ in found):
         by_topic = {topics.index(topic): pairs for (own, topic), pairs in found.items() if own == split}
-        splits[split] = Questions(by_topic, (question, answer + 1))
-        digest.add(split, *(values.tobytes() for values in splits[split].columns.values()))
-    if "train" not in splits:  # one file from a test folder, say: it is all that there is
-        splits["train"] = splits.pop(max(splits))
-    return Dataset("questions", dict(splits), tuple(topics), (question,), digest.text())
+        sources[split] = Questions(by_topic, (question, answer + 1))
+        digest.add(split, *(values.tobytes() for values in sources[split].columns.values()))
+    return Dataset("questions", dict(splits.in_order(sources, name)), tuple(topics), (question,), digest.text())
 
 
 def _read(name: str, topics: Sequence[str]) -> Found:
     with limits.reading(name, "path"):
         path = tfds.prepared_folder(name[5:]) if name.startswith("tfds:") else epath.Path(name).expanduser()
         if path.is_dir():
-            return _read_tfds(path) if (path / tfds.INFO_FILE).exists() else _read_files(Folder(path), topics)
+            return _read_tfds(path, topics) if (path / tfds.INFO_FILE).exists() else _read_files(Folder(path), topics)
         regular = path.exists() and (is_remote(path) or os.path.isfile(path))
     if regular and (files := open_archive(decompressed(open_blob(path)))):
         return _read_files(files, topics)
@@ -107,14 +111,13 @@ def _read(name: str, topics: Sequence[str]) -> Found:
 
 
 def _read_files(files: Files, topics: Sequence[str]) -> Found:
-    """A file's name is its topic, and the folder that holds it names its split."""
+    """A file's name is its topic. The last part of its path that names a split is its split."""
     keys = {}
     for index, path in sorted(enumerate(files.paths), key=lambda entry: entry[1]):
-        *folders, base = path.split("/")
-        parent = "".join(folders[-1:]).lower()
-        split = next((split for start, split in _SPLITS.items() if parent.startswith(start)), "train")
-        if split and base.lower().endswith(".txt") and not any(word in base.lower() for word in ("readme", "licen")):
-            keys[index] = (split, base[:-4])
+        parts = path[:-4].split("/")
+        split = next(filter(None, map(_split_named, reversed(parts))), "train")
+        if split != "unused" and path.lower().endswith(".txt") and not re.search("(?i)readme|licen[cs]e", parts[-1]):
+            keys[index] = (split, next((part for part in reversed(parts) if not _split_named(part)), "questions"))
     if not keys:
         raise InputError(f"{files.name}: holds no .txt file of questions and answers.")
     chosen = _chosen(sorted({topic for _, topic in keys.values()}), topics, files.name)
@@ -127,8 +130,14 @@ def _read_files(files: Files, topics: Sequence[str]) -> Found:
     return found
 
 
-def _read_tfds(folder: epath.Path) -> Found:
+def _split_named(name: str) -> str | None:
+    name = re.sub("-(easy|medium|hard)$", "", name.lower())
+    return _OWN_SPLITS.get(name) or splits.split_named(name)
+
+
+def _read_tfds(folder: epath.Path, topics: Sequence[str]) -> Found:
     (name, by_split), found = tfds.read_texts(folder, ("question", "answer"), MAX_BYTES), Found()
+    _chosen([name], topics, os.fspath(folder))
     for split, rows in by_split.items():
         found[split, name] = [
             (_checked(question, f"{folder}, example {number}"), _checked(answer, f"{folder}, example {number}"))
@@ -138,6 +147,9 @@ def _read_tfds(folder: epath.Path) -> Found:
 
 
 def _pairs(text: str, name: str) -> list[Pair]:
+    first = text.strip().split("\n", 100)[:100]
+    if sum(bool(_ONE_LINE_A_PAIR.search(line)) for line in first) > 0.8 * len(first):
+        raise InputError(f"{name}: looks like a table. Put each question on one line, and its answer on the next.")
     # If about half of the lines end in a stop, those are the questions, and a lost line shows at once.
     stops = [line.endswith((".", "?")) for _, line in itertools.islice(_lines(text, name), 1000)]
     lines, pairs, marked = _lines(text, name), [], 0.3 * len(stops) < sum(stops) < 0.7 * len(stops)
@@ -169,5 +181,5 @@ def _checked(text: str, place: str) -> str:
 
 def _chosen(known: Sequence[str], wanted: Sequence[str], name: str) -> Sequence[str]:
     if missing := [topic for topic in wanted if topic not in known]:
-        raise InputError(f"{name}: there is no topic {missing[0]}. Choose from {', '.join(known)}.")
+        raise UnknownTopic(f"{name}: there is no topic {missing[0]}. Choose from {', '.join(known)}.")
     return wanted or known

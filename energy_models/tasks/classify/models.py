@@ -112,7 +112,8 @@ class ClassifierModel:
 
         An ET's steps share their weights, so its ViT has one layer.
         """
-        rival = dataclasses.replace(self, kind=kind, ablation="none", depth=1 if self.kind == "et" else self.depth)
+        depth = 1 if self.kind == "et" else self.depth
+        rival = dataclasses.replace(self, kind=kind, ablation="none", top_k=None, depth=depth)
         # A one-pixel image will do: the data changes only the embedding and the head, which all kinds share.
         facts = {"shape": (1, 1, 1), "patch_size": 1, "classes": "a", "question": 0, "mean": [0], "std": [1]}
         facts |= {"batch": 1, "writes_per_epoch": 1}

@@ -53,7 +53,7 @@ class _Classifying(Replicated):
         batch = self.batch_size // self.accumulate
         return {
             **image_facts(fold, self.model.patch_size, getattr(self, "augment", "none")),
-            "classes": list(data.classes) or list(map(str, range(_labels(fold.train).max() + 1))),
+            "classes": list(data.classes) or list(map(str, range(_labels(data.splits["train"]).max() + 1))),
             "question": first["question"].shape[1] if "question" in first else 0,
             "batch": batch,
             "writes_per_epoch": max(len(fold.train) // batch, 1),

@@ -17,6 +17,7 @@ from energy_models.core.backtracking import Backtracking
 from energy_models.core.result import Descent
 from energy_models.data import Dataset, fashion_mnist, open_images, take
 from energy_models.data.batches import at_most
+from energy_models.energies._attention import Implementation
 from energy_models.errors import InputError
 from energy_models.nn import ETBlock, ImageCompleter, ImageET, Transformer, random_patch_mask
 from energy_models.nn.et_block import MemoryKind
@@ -66,6 +67,8 @@ class ImageModel:
     """The type of the block's matrix products. Parameters and energies stay in float32."""
     recompute: bool = True
     """Recompute each step in the backward pass, to save memory."""
+    implementation: Implementation = "auto"
+    """How an ET's attention is computed. "pallas" is a fused kernel for one TPU or GPU."""
 
     def __post_init__(self) -> None:
         require_range(self, "patch_size dim head_dim steps", 1, prefix="model.")

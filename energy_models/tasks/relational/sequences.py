@@ -17,7 +17,7 @@ from energy_models.core.result import Descent
 from energy_models.data import Dataset, take
 from energy_models.data.batches import at_most, chunks
 from energy_models.data.relational.ordering import sorting
-from energy_models.data.relational.questions import ALPHABET, open_questions, spell
+from energy_models.data.relational.questions import ALPHABET, UnknownTopic, open_questions, spell
 from energy_models.errors import InputError
 from energy_models.nn import Seq2Seq
 from energy_models.tasks.relational.settings import SequenceKind, SequenceModel
@@ -38,14 +38,14 @@ _NOISE_DRAWS, _NOISY_SEQUENCES, _SHOWN_ANSWERS = 5, 100, 100
 class _OnSequences(Replicated):
     select = "accuracy"
     _entry: ClassVar[str] = "element"
-    _equal_size: ClassVar[bool] = False
+    _matched: ClassVar[bool] = False
 
     model: SequenceModel = field(default_factory=SequenceModel)
     against: tuple[SequenceKind, ...] = ("transformer",)
     """Baselines to train on the same data, with the same settings."""
 
     def build(self, facts: Facts, rngs: nnx.Rngs) -> Seq2Seq:
-        return self.model.build(facts, rngs)
+        return self.model.build(facts, rngs, matched=self._matched)
 
     def loss(self, model: Seq2Seq, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
         logits, runs = self._trace(model, batch)
@@ -64,8 +64,7 @@ class _OnSequences(Replicated):
 
     def rivals(self) -> Mapping[str, Task]:
         kinds = [kind for kind in self.against if kind != self.model.kind]
-        models = {kind: self.model.rival(kind, equal_size=self._equal_size) for kind in kinds}
-        return {kind: dataclasses.replace(self, model=model, against=()) for kind, model in models.items()}
+        return {kind: dataclasses.replace(self, model=self.model.rival(kind), against=()) for kind in kinds}
 
     def _trace(self, model: Seq2Seq, batch: Any) -> tuple[Array, list[Descent]]:
         encoded = model.encode(batch["source"], self._valid(batch))
@@ -143,7 +142,7 @@ class Mathematics(_OnSequences):
 
     name = "math"
     _entry = "character"
-    _equal_size = True
+    _matched = True
 
     steps: int = 3000
     """Optimiser updates. A larger number extends a finished run."""
@@ -165,7 +164,12 @@ class Mathematics(_OnSequences):
     def open_data(self, facts: Facts | None = None) -> Dataset:
         if self.data is None:
             print("No --data was given, so the problems are generated.", file=sys.stderr)
-        return open_questions(self.data, self.topics, self.longest_question)
+        try:
+            return open_questions(self.data, self.topics, self.longest_question)
+        except UnknownTopic:
+            if facts is None:
+                raise
+            return open_questions(self.data, (), self.longest_question)  # other data to score, with its own topics
 
     def conform(self, data: Dataset, facts: Facts) -> Dataset:
         if self.model.symbols == "learned" and self.model.kind != "transformer" and data.shape[0] > facts["length"]:

@@ -19,6 +19,8 @@ from energy_models.training.task import Facts
 
 TupleKind = Literal["abstractor", "transformer", "corelnet", "corelnet-asymmetric", "predinet", "mlp", "relations"]
 SequenceKind = Literal["abstractor", "ablation", "transformer"]
+_STACKS = {"a": (1, 1), "b": (2, 1), "c": (2, 2), "d": (2, 2), "e": (3, 3)}
+"""How many stacks of layers each architecture has before its decoder, and in it."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class _Relating:
     gamma: float | None = None
     """The strength of the further steps. By default 1/√dim."""
     dropout: float = 0.0
-    """In training."""
+    """In training. Of the baselines of order and set, none has any."""
 
     def __post_init__(self) -> None:
         require_range(self, "dim heads head_dim hidden depth steps", 1, prefix="model.")
@@ -114,31 +116,48 @@ class SequenceModel(_Relating):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.kind == "ablation" and self.symbols == "relative":
-            raise InputError("the ablation needs a symbol for each object, so model.symbols cannot be relative")
+        if self.kind == "ablation" and (self.symbols == "relative" or self.steps > 1 or self.gamma or self.symmetric):
+            raise InputError("the ablation cannot take relative symbols, steps, gamma or symmetric")
 
-    def build(self, facts: Facts, rngs: nnx.Rngs) -> Seq2Seq:
-        """The model, for the `facts` of a task on sequences."""
+    def build(self, facts: Facts, rngs: nnx.Rngs, *, matched: bool) -> Seq2Seq:
+        """The model, for the `facts` of a task on sequences.
+
+        A Transformer has twice `depth` layers in its encoder and its decoder, as in the paper. If `matched`, it
+        has the depths and the number of parameters of the Abstractor that the other settings describe.
+        """
+        model = _matched(self) if matched and self.kind == "transformer" else self
+        return model._assemble(facts, rngs, matched)
+
+    def rival(self, kind: SequenceKind) -> "SequenceModel":
+        """Another kind of model with the same settings, as far as it has them."""
+        own: dict[str, Any] = {"steps": 1, "gamma": None, "symmetric": False} if kind == "ablation" else {}
+        return dataclasses.replace(self, kind=kind, **own)
+
+    def _assemble(self, facts: Facts, rngs: nnx.Rngs, matched: bool = True) -> Seq2Seq:
         options = {
             "form": "ablation" if self.kind == "ablation" else "full",
             "self_attention": self.self_attention,
             "positions": self.symbols in ("learned", "retrieved") and self.architecture != "a",
         }
-        abstractor = functools.partial(self._abstractor, facts["length"], rngs, **options)
-        shared = ("architecture", "dim", "heads", "head_dim", "hidden", "depth", "joint", "dropout")
+        abstractor: Any = functools.partial(self._abstractor, facts["length"], rngs, **options)
+        reading, writing = 1, 1
+        if self.kind == "transformer":
+            abstractor, (reading, writing) = None, _STACKS[self.architecture] if matched else (2, 2)
+            writing = 1 if matched and self.joint else writing
+        shared = ("architecture", "dim", "heads", "head_dim", "hidden", "joint", "dropout")
         return Seq2Seq(
             facts["inputs"],
             facts["outputs"],
-            None if self.kind == "transformer" else abstractor,
+            abstractor,
             tokens=facts["tokens"],
+            depth=reading * self.depth,
+            decoder_depth=writing * self.depth,
             **{name: getattr(self, name) for name in shared},
             rngs=rngs,
         )
 
-    def rival(self, kind: SequenceKind, *, equal_size: bool) -> "SequenceModel":
-        """A Transformer's encoder is as deep as the encoder and the Abstractor together, and so is its decoder."""
-        if kind != "transformer":
-            return dataclasses.replace(self, kind=kind)
-        rival = dataclasses.replace(self, kind=kind, depth=2 * self.depth)
-        facts = {"length": 1, "inputs": 1, "outputs": 1, "tokens": True}
-        return with_equal_size(rival, self, lambda model, rngs: model.build(facts, rngs)) if equal_size else rival
+
+@functools.cache
+def _matched(transformer: SequenceModel) -> SequenceModel:
+    facts, abstractor = {"length": 1, "inputs": 1, "outputs": 1, "tokens": True}, transformer.rival("abstractor")
+    return with_equal_size(transformer, abstractor, lambda model, rngs: model._assemble(facts, rngs))
