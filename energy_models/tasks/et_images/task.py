@@ -144,6 +144,7 @@ class ETImages(ImageTask):
             terms=self.terms(rngs),
             dtype=model.dtype,
             recompute=model.recompute,
+            implementation=model.implementation,
             rngs=rngs,
         )
         return ImageET(*geometry, block, **pixels)

@@ -83,13 +83,12 @@ class Sort(_OnSequences):
 
     name = "sort"
 
-    steps: int = 600
+    steps: int = 1500
     """Optimiser updates. A larger number extends a finished run."""
-    eval_every: int = 200
-    """Steps between scores on the validation data."""
+    optimizer: AdamW = field(default_factory=lambda: AdamW(2e-3))
     train_size: int | None = 500
     """Train on this many random sequences."""
-    model: SequenceModel = field(default_factory=lambda: SequenceModel(heads=2, head_dim=64, depth=2))
+    model: SequenceModel = field(default_factory=lambda: SequenceModel(heads=2, head_dim=64, depth=2, dropout=0.1))
     permuted: bool = False
     """Order the objects' first attribute differently. Such a run is a start for transfer."""
     noise: tuple[float, ...] = (0.1, 0.2, 0.4)
