@@ -35,11 +35,10 @@ class _OnTuples(Replicated):
     """Optimiser updates. A larger number extends a finished run."""
     batch_size: int = 64
     """Examples per update."""
-    eval_every: int = 100
+    eval_every: int = 250
     """Steps between scores on the validation data."""
     checkpoint_every: int = 2000
     """Steps between checkpoints."""
-    optimizer: AdamW = field(default_factory=AdamW)
     model: TupleModel = field(default_factory=TupleModel)
     against: tuple[TupleKind, ...] = ("mlp",)
     """Baselines to train on the same data, with the same settings."""
@@ -66,6 +65,7 @@ class Order(_OnTuples):
 
     name = "order"
 
+    optimizer: AdamW = field(default_factory=lambda: AdamW(3e-3, weight_decay=1.0))
     model: TupleModel = field(default_factory=lambda: TupleModel(activation="sigmoid"))
 
     def __post_init__(self) -> None:
