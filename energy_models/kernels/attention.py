@@ -70,7 +70,8 @@ def _value(q: Heads, k: Heads, seen: Visibility, kernel: Kernel) -> Float[Array,
 
 @_value.defjvp
 def _(kernel: Kernel, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    value, gradient = _value_and_gradient(*primals, kernel)
+    q, k, seen = primals
+    value, gradient = _value_and_gradient(q, k, seen, kernel)
     return value, _slope(gradient, tangents)
 
 

@@ -27,7 +27,8 @@ class AbstractorLayer(nnx.Module):
     def __init__(
         self, parts: Parts, form: Form, own: Callable[[], RelationalAttention] | None, cross: Callable[[], Any]
     ) -> None:
-        self.own, self.own_norm = (None, None) if own is None else (own(), parts.norm())
+        self.own = None if own is None else own()
+        self.own_norm = None if own is None else parts.norm()
         self.cross, self.cross_norm = cross(), parts.norm() if form == "full" else None
         self.feed_forward = FeedForward(parts)
 

@@ -143,7 +143,14 @@ class SortOfClevr(_Classifying):
 
     name = "sort-of-clevr"
 
-    model: ClassifierModel = field(default_factory=lambda: ClassifierModel(patch_size=15, positions=True))
+    steps: int = 7000
+    """Optimiser updates. A larger number extends a finished run."""
+    batch_size: int = 32
+    """Questions per update. Their tokens compete to write a workspace's memory."""
+    optimizer: AdamW = field(default_factory=AdamW)
+    model: ClassifierModel = field(
+        default_factory=lambda: ClassifierModel(patch_size=15, dim=64, hidden=128, head="mean", positions=True)
+    )
     questions: sort_of_clevr.Questions = "relational"
     """The questions to train and test on."""
 
