@@ -26,6 +26,7 @@ FASHION_MNIST_CLASSES = (
 PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 CIFAR_PICKLE = re.compile(r"(.*/)?(data_batch_\d|test_batch|train|test|.*\.pkl|.*\.pickle)")
 MAX_FIGURES = 8  # so few pictures beside a graph's files are drawings of it
+BINARY_SUFFIXES = (".bin", ".bz2", ".gz", ".mat", ".npy", ".npz", ".tar", ".tgz", ".xz", ".zip")
 KNOWN_KINDS = "a folder, zip or tar of images, CIFAR binary, IDX, .npz, .npy or tfds:NAME"
 
 
@@ -101,6 +102,8 @@ def open_any(source: str | os.PathLike[str]) -> Dataset:
                 return questions
         raise error from None
     except _UnknownFile as error:
+        if os.fspath(source).lower().endswith(BINARY_SUFFIXES):  # the stump of such a file can look like text
+            raise
         try:
             return open_text(source)
         except InputError:

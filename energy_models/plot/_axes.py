@@ -50,10 +50,10 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def legend(ax: Axes, entries: Sequence[tuple[Any, object]], *, framed: bool = False) -> None:
+def legend(ax: Axes, entries: Sequence[tuple[Any, object]], *, framed: bool = False, **place: Any) -> None:
     """A legend of (artist, label) pairs, if there are any."""
     if entries:
-        ax.legend([artist for artist, _ in entries], [literal(label) for _, label in entries], frameon=framed)
+        ax.legend([artist for artist, _ in entries], [literal(label) for _, label in entries], frameon=framed, **place)
 
 
 def colour_bar(ax: Axes, shades: ScalarMappable, label: object, **options: Any) -> Colorbar:

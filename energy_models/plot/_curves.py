@@ -72,7 +72,7 @@ def learning_curve(
         entries.append((ax.plot(sizes, means, marker="o", markersize=4, **style)[0], label))
         ax.fill_between(sizes, means - spreads, means + spreads, color=style["color"], alpha=0.15, linewidth=0)
     ax.set(xlabel="training examples", ylabel=f"test {score.replace('_', ' ')}")
-    legend(ax, entries)
+    legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
 

@@ -112,6 +112,17 @@ def test_training_stores_states_and_not_the_insides_of_steps():
     assert bytes_used(110, False) > 10 * bytes_used(110, True)
 
 
+def test_long_attention_stores_no_more_than_the_states_either():
+    def bytes_used(steps):
+        def loss(w, x):
+            return em.descend(lambda g: em.energies.attention(g, w, w, 1.0), x, steps=steps).state.sum()
+
+        compiled = jax.jit(jax.grad(loss)).lower(jnp.ones((2, 16, 8)), jnp.ones((600, 16))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert bytes_used(110) - bytes_used(10) <= 101 * 600 * 16 * 4
+
+
 def test_a_custom_derivative_of_the_weights_is_not_stale():
     for factor in (1.0, -1.0, 5.0):
         scaled = jax.custom_vjp(lambda w: w)

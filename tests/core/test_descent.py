@@ -254,7 +254,7 @@ def test_a_half_precision_state_keeps_its_type_and_sums_in_float32():
         ({"step": -0.1}, ValueError, "step must be finite and zero or positive, got -0.1"),
         ({"step": np.nan}, ValueError, "step must be finite"),
         ({"step": np.ones(3)}, ValueError, r"step must be one number, got shape \(3,\)"),
-        ({"step": em.Backtracking}, TypeError, "step must be a number, or a step rule"),
+        ({"step": em.Backtracking}, TypeError, "step must be a number, an optax optimiser, or a step rule"),
         ({"steps": -1}, ValueError, "steps must be at least 0, got -1"),
         ({"steps": 2.5}, TypeError, "steps must be an integer, got 2.5"),
         ({"tol": -1.0}, ValueError, "tol must be .* got -1.0"),

@@ -74,7 +74,7 @@ class TupleModel(_Relating):
     kind: TupleKind = "abstractor"
     """A lean Abstractor or a baseline. For SET, "relations" is an MLP that is told which attributes agree."""
     read_out: int = 32
-    """The ReLU units before the logit; 0 for none."""
+    """The ReLU units before the logit; 0 for none, or for CoRelNet and PrediNet as many as `hidden`."""
     bias: bool = False
     """Whether queries and keys have biases."""
 
@@ -87,6 +87,8 @@ class TupleModel(_Relating):
         body: nnx.Module
         if self.kind in ("mlp", "relations"):
             return classifiers.TupleClassifier(None, None, count * width, (self.hidden, self.hidden), rngs)
+        # Without an MLP of their own, CoRelNet and PrediNet need a hidden layer to tell a set from its relations.
+        read_out = self.read_out or (0 if self.kind in ("abstractor", "transformer") else self.hidden)
         embed, features = nnx.Linear(width, self.dim, rngs=rngs), count * self.dim
         if self.kind == "abstractor":
             body = self._abstractor(count, rngs, form="lean", bias=self.bias)
@@ -94,11 +96,11 @@ class TupleModel(_Relating):
             body = classifiers.Encoder(count, self.dim, self.heads, self.head_dim, self.hidden, self.depth, rngs)
         elif self.kind == "predinet":
             body = classifiers.PrediNet(count, width, self.heads, rngs=rngs)
-            return classifiers.TupleClassifier(None, body, body.features, (self.read_out,), rngs)
+            return classifiers.TupleClassifier(None, body, body.features, (read_out,), rngs)
         else:
             softmax = self.activation != "identity"
             body, features = classifiers.CoRelNet(self.dim, self.kind == "corelnet", softmax, rngs), count * count
-        return classifiers.TupleClassifier(embed, body, features, (self.read_out,), rngs)
+        return classifiers.TupleClassifier(embed, body, features, (read_out,), rngs)
 
 
 @dataclass(frozen=True)
