@@ -1,4 +1,4 @@
-"""The cost of attention on edge lists: python benchmarks/graphs.py PROTEINS.zip
+"""The cost of attention on edge lists: python benchmarks/graphs.py [PROTEINS.zip]
 
 The model has D 64, 2 heads of 32, 128 memories and one block of 2 steps.
 """
@@ -100,4 +100,5 @@ if __name__ == "__main__":
     print(f"The process peaked at {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
     few, many, more_nodes = descent_on(10_000, 100_000), descent_on(10_000, 1_000_000), descent_on(100_000, 1_000_000)
     print(f"Ten times the edges: {many / few:.1f} times the time; with ten times the nodes too, {more_nodes / few:.1f}")
-    against_padding(sys.argv[1])
+    for path in sys.argv[1:]:
+        against_padding(path)

@@ -91,7 +91,7 @@ def _fit(
     manifest = Manifest(data.digest, task.describe(data, folds[0]), len(folds), own_data, optimizer is not None)
     models = Models(task, manifest.facts, len(folds))
     trainer = Trainer(models, folds, optimizer or task.optimizer.build(task.steps), Devices(task.model_shards))
-    config_text(task)
+    config_text(task)  # refuses settings that cannot be stored, before the folder is made
     trainer.rehearse()
     rival_tasks, first = _rivals(task), None
     if task.start_from is not None and not folder.has_checkpoint():

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import sys
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -12,15 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from tqdm.auto import tqdm
 
 from energy_models.data.batches import prefetch
-from energy_models.errors import InputError, Interrupted, TrainingError
+from energy_models.errors import InputError, Interrupted
 from energy_models.training.checkpoints import Best, Checkpoints
-from energy_models.training.devices import Devices, is_first_host, on_first_host
+from energy_models.training.devices import Devices
 from energy_models.training.feeding import Feeder
 from energy_models.training.folder import RunFolder
-from energy_models.training.metrics import MetricsLog
+from energy_models.training.journal import Journal
 from energy_models.training.models import Models, Weights
 from energy_models.training.scoring import Scorer
 from energy_models.training.signals import stop_requests
@@ -52,7 +50,6 @@ class Trainer:
             out_shardings=(self._shardings[0], devices.replicated),
         )
         self._keep_better = jax.jit(self._better_of, out_shardings=self._shardings[1])
-        self._log: MetricsLog | None = None
         self.timing: dict[str, float] = {}
 
     def rehearse(self) -> None:
@@ -74,20 +71,7 @@ class Trainer:
             start = checkpoints.latest or 0
             if not start:  # a fault in scoring should show now, not after the first stretch of training
                 self._merits()
-            on_first_host(lambda: self._open_log(stack, folder, start))
-            bar = stack.enter_context(_progress_bar(folder, start, self.task.steps))
-
-            def finish(step: int, metrics: dict[str, Any], validation: dict[str, float]) -> None:
-                row = {"step": step, **{name: value.item() for name, value in jax.device_get(metrics).items()}}
-                if self._log is not None:
-                    self._log.add(row | validation)
-                _require_finite(row, checkpoints.latest, before_raising=lambda: self._flush_log(require_held))
-                bar.set_postfix(loss=f"{row['loss']:.4g}", refresh=False)
-                bar.update()
-
-            def save(step: int) -> None:
-                on_first_host(lambda: self._flush_log(require_held))
-                checkpoints.save(step, checkpoint_items(self.state, self.best))
+            journal = Journal(stack, folder, self.task, checkpoints, require_held)
 
             # A step's metrics and the hosts' wish to stop are read one step late, so the devices never idle.
             unread, wish, signal, step = None, 0, 0, start
@@ -95,16 +79,16 @@ class Trainer:
                 self.state, metrics = self.update(self.state, batch)
                 signal, wish = int(wish), self.devices.largest(stop_requested())  # type: ignore[assignment]
                 if unread is not None:
-                    finish(*unread, {})
+                    journal.add(*unread)
                 unread = (step, metrics)
                 last = step == self.task.steps
                 validating = last or step % self.task.eval_every == 0
                 saving = last or signal or step % self.task.checkpoint_every == 0
                 if validating or saving:
-                    finish(*unread, self._validate(step) if validating else {})
+                    journal.add(*unread, self._validate(step) if validating else None)
                     unread = None
                 if saving:
-                    save(step)
+                    journal.save(step, checkpoint_items(self.state, self.best))
                 if signal:
                     break
             stack.close()  # waits for the last save; a signal that came meanwhile still counts
@@ -129,15 +113,6 @@ class Trainer:
             return jax.jit(self._initial, out_shardings=self._shardings)(first)
         items = checkpoints.restore(checkpoint_items(*self.shapes))
         return TrainState(items["weights"], **items["progress"]), items.get("best")
-
-    def _open_log(self, stack: contextlib.ExitStack, folder: RunFolder, start: int) -> None:
-        log = MetricsLog(folder, start, tensorboard=self.task.tensorboard)
-        self._log = stack.enter_context(contextlib.closing(log))
-
-    def _flush_log(self, require_held: Callable[[], None]) -> None:
-        require_held()
-        if self._log is not None:
-            self._log.flush()
 
     def _batches(self, start: int) -> Generator[tuple[int, Any], None, None]:
         """Each remaining step's number and batch, on the devices. It times the steps and the wait for data."""
@@ -196,20 +171,3 @@ def checkpoint_items(state: TrainState, best: Best | None) -> dict[str, Any]:
     """The items of a checkpoint. Weights stand alone, so that they load without the optimiser."""
     progress = state._asdict()
     return {"weights": progress.pop("weights"), "progress": progress, **({} if best is None else {"best": best})}
-
-
-def _require_finite(row: dict[str, Any], saved: int | None, before_raising: Callable[[], None]) -> None:
-    for name in ("loss", "gradient_norm"):
-        if not math.isfinite(row[name]):
-            on_first_host(before_raising)
-            kept = "No checkpoint was saved yet" if saved is None else f"The checkpoint of step {saved} is kept"
-            raise TrainingError(
-                f"the {name.replace('_', ' ')} is {row[name]} at step {row['step']}. {kept}. "
-                "Try a lower learning rate or a smaller descent step, and check the data for NaN."
-            )
-
-
-def _progress_bar(folder: RunFolder, start: int, steps: int) -> tqdm:
-    interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10.0  # a log file keeps every line
-    quiet = not is_first_host() or start == steps
-    return tqdm(desc=folder.path.name, initial=start, total=steps, unit="step", mininterval=interval, disable=quiet)
