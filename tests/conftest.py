@@ -133,3 +133,17 @@ def tiny_tfds(tiny_tfds_dir, monkeypatch):
     """The name of a prepared data set of 8 × 8 pictures, each of one level, labelled with its parity."""
     monkeypatch.setenv("TFDS_DATA_DIR", str(tiny_tfds_dir))
     return "tfds:tiny_images"
+
+
+@pytest.fixture
+def small_checkpoint(reference, tmp_path):
+    """Unpacks a Hugging Face checkpoint of two layers of width 8, for images of 12 pixels, and gives its folder."""
+
+    def unpack(name):
+        (tmp_path / name).mkdir()
+        for key, content in reference("pretrained").items():
+            if key.startswith(f"{name}/files/"):
+                content.tofile(tmp_path / key.replace("/files", ""))
+        return tmp_path / name
+
+    return unpack

@@ -1,24 +1,36 @@
 """Questions put to a model."""
 
+from energy_models.analysis._activations import Activations, activations
+from energy_models.analysis._alignment import Alignment, alignment
 from energy_models.analysis._barrier import Barrier, barrier
 from energy_models.analysis._capacity import Recall, basin_curve, capacity_curve
 from energy_models.analysis._census import Census, census
 from energy_models.analysis._curvature import Curvature, curvature
+from energy_models.analysis._heads import attention_shares, head_scores
 from energy_models.analysis._plane import Plane, plane
+from energy_models.analysis._probes import Probe, relation_probe
 from energy_models.analysis._sweep import Sweep, sweep
 
 __all__ = [
+    "Activations",
+    "Alignment",
     "Barrier",
     "Census",
     "Curvature",
     "Plane",
+    "Probe",
     "Recall",
     "Sweep",
+    "activations",
+    "alignment",
+    "attention_shares",
     "barrier",
     "basin_curve",
     "capacity_curve",
     "census",
     "curvature",
+    "head_scores",
     "plane",
+    "relation_probe",
     "sweep",
 ]

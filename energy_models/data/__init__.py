@@ -8,6 +8,7 @@ from energy_models.data.graphs.packing import pack_graphs
 from energy_models.data.graphs.structures import Graph, Graphs, Network
 from energy_models.data.opening import fashion_mnist, open_images
 from energy_models.data.relational.questions import open_questions
+from energy_models.data.scenes.splits import open_scenes
 from energy_models.data.source import Dataset, Source, Subset, take
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "open_images",
     "open_network",
     "open_questions",
+    "open_scenes",
     "open_text",
     "pack_graphs",
     "read_image",

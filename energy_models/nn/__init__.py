@@ -9,9 +9,11 @@ from energy_models.nn.hopfield import HopfieldAssociation, HopfieldLookup, Hopfi
 from energy_models.nn.images import ImageCompleter, ImageET
 from energy_models.nn.language import CausalET, LanguageModel
 from energy_models.nn.patches import patchify, random_patch_mask, unpatchify
+from energy_models.nn.pretrained.loading import load_pretrained, pretrained_pixels
 from energy_models.nn.relational import RelationalAttention
 from energy_models.nn.seq2seq import Seq2Seq
 from energy_models.nn.symbols import PositionalSymbols, RelativeSymbols, RetrievedSymbols
+from energy_models.nn.taps import Layered
 from energy_models.nn.transformer import Transformer
 from energy_models.nn.workspace import ImageWorkspace, Workspace, balance_loss
 
@@ -29,6 +31,7 @@ __all__ = [
     "ImageET",
     "ImageWorkspace",
     "LanguageModel",
+    "Layered",
     "PositionalSymbols",
     "RelationalAttention",
     "RelativeSymbols",
@@ -38,7 +41,9 @@ __all__ = [
     "Workspace",
     "balance_loss",
     "load_et_checkpoint",
+    "load_pretrained",
     "patchify",
+    "pretrained_pixels",
     "random_patch_mask",
     "unpatchify",
 ]

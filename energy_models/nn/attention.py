@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from energy_models.kernels.shared import contract, nearness, rotate
+from energy_models.nn.taps import Tap, untapped
 from energy_models.nn.window import Window
 
 _LECUN = nnx.initializers.lecun_normal()
@@ -58,6 +59,7 @@ class Attention(nnx.Module):
         window: Window | None = None,
         *,
         mask: Bool[Array, "*#B #N M"] | None = None,
+        tap: Tap = untapped,
     ) -> Float[Array, "*B N D"]:
         """Keys and values come from `context`, or else from `x`. A `window`, for one example, replaces `mask`."""
         context = x if context is None else context
@@ -74,7 +76,7 @@ class Attention(nnx.Module):
         seen = window.mask if window is not None else None if mask is None else mask[..., None, :, :]
         if self.top_k is not None and self.top_k < len(places):
             seen = _highest(scores, self.top_k, seen)
-        weights = jax.nn.softmax(scores, where=seen).astype(v.dtype)
+        weights = tap("attention", jax.nn.softmax(scores, where=seen)).astype(v.dtype)
         return self.out(merge_heads((weights if self.dropout is None else self.dropout(weights)) @ v))
 
 

@@ -1,7 +1,7 @@
 """One image classifier, whose body is a ViT, an Associative Transformer or an Energy Transformer."""
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,14 @@ from jaxtyping import Array, Float
 from energy_models.core.result import Descent
 from energy_models.core.validation import require_choice, require_count, require_shape
 from energy_models.nn.et_block import ETBlock
+from energy_models.nn.et_taps import tapped_step
 from energy_models.nn.patches import patch_grid, patchify
+from energy_models.nn.taps import Tap
 from energy_models.nn.transformer import Transformer
 from energy_models.nn.workspace import Broadcast, Workspace
 
-Head = Literal["flatten", "mean", "cls"]
+Head = Literal["flatten", "mean", "cls", "cls_and_mean"]
+Norms = Literal["all", "input", "none"]
 _AIT_DEPTHS = {"small": 2, "medium": 6, "base": 12}
 
 
@@ -32,7 +35,8 @@ class Classification(NamedTuple):
 class ImageClassifier(nnx.Module):
     """logits = linear(LN(pooled(body(tokens)))), where a token is LN(linear(LN(patch))).
 
-    It takes a batch, channels last, because a workspace's tokens compete across images.
+    It takes a batch, channels last, because a workspace's tokens compete across images. `em.analysis` looks
+    inside it through `embed`, `layer` and `read_out`.
 
     Args:
         image_shape: (height, width, channels).
@@ -40,6 +44,8 @@ class ImageClassifier(nnx.Module):
         classes: The number of classes.
         body: Sets the width and the type of the parameters.
         head: "flatten" joins all tokens into one vector, "mean" averages them, and "cls" adds a token to read.
+            "cls_and_mean" joins that token to the mean of the others.
+        norms: "all" has the three norms above, and "none" none. "input" has one, after the positions are added.
         positions: Add a learned vector to each token. Without it, only a "flatten" head knows where a patch is.
         question: The width of a vector that comes with each image, and becomes a token before the patches.
         mean: Subtracted from the pixels: a number, or one for each channel.
@@ -55,25 +61,29 @@ class ImageClassifier(nnx.Module):
         body: Transformer | ETBlock,
         *,
         head: Head = "flatten",
+        norms: Norms = "all",
         positions: bool = False,
         question: int = 0,
         mean: float | tuple[float, ...] = 0.0,
         std: float | tuple[float, ...] = 1.0,
         rngs: nnx.Rngs,
     ) -> None:
-        require_choice("head", head, ("flatten", "mean", "cls"))
+        require_choice("head", head, get_args(Head))
+        require_choice("norms", norms, get_args(Norms))
         require_count("classes", classes, least=1)
         require_count("question", question)
         rows, columns = patch_grid(image_shape, patch_size)
         self.image_shape, self.patch_size, self.head = tuple(image_shape), patch_size, head
         self.mean, self.std, self.patches = mean, std, rows * columns
-        self.tokens = self.patches + bool(question) + (head == "cls")
+        self.tokens = self.patches + bool(question) + head.startswith("cls")
         common: dict[str, Any] = {"param_dtype": body.param_dtype, "rngs": rngs}
 
         def norm(width: int) -> nnx.LayerNorm:
-            return nnx.LayerNorm(width, epsilon=1e-5, **common)
+            return nnx.LayerNorm(width, epsilon=1e-5 if norms == "all" else body.eps, **common)
 
-        def embedding(width: int) -> nnx.Sequential:
+        def embedding(width: int) -> nnx.Sequential | nnx.Linear:
+            if norms != "all":
+                return nnx.Linear(width, body.dim, **common)
             return nnx.Sequential(norm(width), nnx.Linear(width, body.dim, **common), norm(body.dim))
 
         def learned(*shape: int) -> nnx.Param:
@@ -81,11 +91,12 @@ class ImageClassifier(nnx.Module):
 
         self.encoder = embedding(image_shape[2] * patch_size**2)
         self.question_encoder = embedding(question) if question else None
-        self.cls_token = learned() if head == "cls" else None
+        self.cls_token = learned() if head.startswith("cls") else None
         self.positions = learned(self.tokens) if positions else None
+        self.input_norm = norm(body.dim) if norms == "input" else None
         self.body = body
-        pooled = body.dim * (self.tokens if head == "flatten" else 1)
-        self.head_norm = norm(pooled)
+        pooled = body.dim * {"flatten": self.tokens, "cls_and_mean": 2}.get(head, 1)
+        self.head_norm = norm(pooled) if norms == "all" else None
         self.decoder = nnx.Linear(pooled, classes, kernel_init=nnx.initializers.normal(0.1 / pooled**0.5), **common)
 
     @classmethod
@@ -120,9 +131,29 @@ class ImageClassifier(nnx.Module):
         else:
             x, broadcasts = self.body.trace(x)
             runs = [broadcast.read for broadcast in broadcasts if broadcast.read is not None]
+        return Classification(self.read_out(x), runs, broadcasts)
+
+    @property
+    def depth(self) -> int:
+        """The number of layers, or of an ET's steps."""
+        return self.body.steps if isinstance(self.body, ETBlock) else len(self.body.layers)
+
+    def layer(self, index: int, x: Float[Array, "B N D"], tap: Tap) -> Float[Array, "B N D"]:
+        """One layer or descent step, as in `Layered`. An ET's memories play the MLP's part."""
+        if isinstance(self.body, ETBlock):
+            return tapped_step(self.body, x, tap)
+        return self.body.layers[index](x, tap=tap)[0]
+
+    def pool(self, x: Float[Array, "B N D"]) -> Float[Array, "B F"]:
+        """One vector for each image, from the tokens after the last layer."""
         x = self.body.norm(x)
-        pooled = x.reshape(len(x), -1) if self.head == "flatten" else x.mean(1) if self.head == "mean" else x[:, 0]
-        return Classification(self.decoder(self.head_norm(pooled)), runs, broadcasts)
+        if self.head == "cls_and_mean":
+            return jnp.concatenate([x[:, 0], x[:, 1:].mean(1)], axis=-1)
+        return x.reshape(len(x), -1) if self.head == "flatten" else x.mean(1) if self.head == "mean" else x[:, 0]
+
+    def read_out(self, x: Float[Array, "B N D"]) -> Float[Array, "B classes"]:
+        """The logits, from the tokens after the last layer."""
+        return self.decoder(self.pool(x) if self.head_norm is None else self.head_norm(self.pool(x)))
 
     def embed(self, images: Float[Array, "B H W C"], questions: Float[Array, "B Q"] | None = None) -> Array:
         """The tokens, (B, N, D): any CLS, then any question, then the patches row by row."""
@@ -140,7 +171,8 @@ class ImageClassifier(nnx.Module):
         if self.cls_token is not None:
             parts.insert(0, jnp.broadcast_to(self.cls_token[...], (count, 1, self.body.dim)))
         x = jnp.concatenate(parts, axis=1)
-        return x if self.positions is None else x + self.positions[...]
+        x = x if self.positions is None else x + self.positions[...]
+        return x if self.input_norm is None else self.input_norm(x)
 
     def flops(self) -> int:
         """The operations in the matrix products of one prediction, with any memory frozen."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,23 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from energy_models.core.validation import require_count
+from energy_models.core.validation import require_choice, require_count
 from energy_models.nn.attention import Attention
+from energy_models.nn.taps import Tap, untapped
 from energy_models.nn.window import Window
 from energy_models.nn.workspace import Broadcast, ImageWorkspace, Workspace
 
+Activation = Literal["gelu", "tanh_gelu", "quick_gelu", "swiglu"]
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "tanh_gelu": jax.nn.gelu,
+    "quick_gelu": lambda u: u * jax.nn.sigmoid(1.702 * u),
+    "swiglu": jax.nn.silu,
+}
+
 
 class TransformerLayer(nnx.Module):
-    """x ← x + attention(LN(x)), then x ← x + MLP(LN(x)) with a GELU, or x ← x + workspace(LN(MLP(LN(x))))."""
+    """x ← x + attention(LN(x)), then x ← x + MLP(LN(x)), or x ← x + workspace(LN(MLP(LN(x))))."""
 
     def __init__(
         self,
@@ -26,21 +35,32 @@ class TransformerLayer(nnx.Module):
         hidden: int,
         linear: Callable[[int, int], nnx.Linear],
         norm: Callable[[], nnx.LayerNorm],
+        activation: Activation,
+        scales: nnx.Param | None,
     ) -> None:
         self.attention_norm, self.attention = None if attention is None else norm(), attention
         self.mlp_norm = norm()
         dim = self.mlp_norm.num_features
         self.expand, self.contract = linear(dim, hidden), linear(hidden, dim)
+        self.gated = linear(dim, hidden) if activation == "swiglu" else None
+        self.activation, self.scales = activation, scales
         self.workspace_norm, self.workspace = None if workspace is None else norm(), workspace
 
-    def __call__(self, x: Float[Array, "*B N D"], window: Window | None = None) -> tuple[Array, Broadcast | None]:
+    def __call__(
+        self, x: Float[Array, "*B N D"], window: Window | None = None, tap: Tap = untapped
+    ) -> tuple[Array, Broadcast | None]:
         if self.attention is not None and self.attention_norm is not None:
-            x = x + self.attention(self.attention_norm(x), window=window)
-        update = self.contract(jax.nn.gelu(self.expand(self.mlp_norm(x)), approximate=False))
+            x = x + self._scaled(0, self.attention(self.attention_norm(x), window=window, tap=tap))
+        g = self.mlp_norm(x)
+        units = _ACTIVATIONS[self.activation](tap("preactivation", self.expand(g)))
+        update = self._scaled(1, self.contract(tap("units", units if self.gated is None else units * self.gated(g))))
         if self.workspace is None or self.workspace_norm is None:
             return x + update, None
         broadcast = self.workspace.broadcast(self.workspace_norm(update))
         return x + broadcast.output, broadcast
+
+    def _scaled(self, branch: int, update: Array) -> Array:
+        return update if self.scales is None else self.scales[...].reshape(2, -1)[branch] * update
 
 
 class Transformer(nnx.Module):
@@ -58,6 +78,8 @@ class Transformer(nnx.Module):
         workspace: Makes each layer's `Workspace`, which gives the Associative Transformer. Its tokens
             compete across the leading axes, so pass it a whole batch and not through `jax.vmap`.
         qkv_bias: Whether queries, keys and values have biases.
+        activation: The MLP's: the exact GELU, its tanh form, u · sigmoid(1.702 u), or a gated SiLU.
+        layer_scale: Multiply attention's and the MLP's results by learned vectors.
         final_norm: Without it, `norm` does nothing.
         eps: The norms' ε.
         dtype: The type of the matrix products.
@@ -76,6 +98,8 @@ class Transformer(nnx.Module):
         relative: bool = False,
         workspace: Callable[[], Workspace | ImageWorkspace] | None = None,
         qkv_bias: bool = True,
+        activation: Activation = "gelu",
+        layer_scale: bool = False,
         final_norm: bool = True,
         eps: float = 1e-5,
         dtype: DTypeLike | None = None,
@@ -83,11 +107,13 @@ class Transformer(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         require_count("heads", heads)
+        require_choice("activation", activation, tuple(_ACTIVATIONS))
         head_dim = max(dim // max(heads, 1), 1) if head_dim is None else head_dim
         hidden = 4 * dim if hidden is None else hidden
         for name, size in {"dim": dim, "head_dim": head_dim, "hidden": hidden, "depth": depth}.items():
             require_count(name, size, least=1)
         self.dim, self.attention_width, self.hidden, self.param_dtype = (dim, heads * head_dim, hidden, param_dtype)
+        self.eps = eps
         common: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
         linear = functools.partial(nnx.Linear, dtype=dtype, **common)
         norm = functools.partial(nnx.LayerNorm, dim, epsilon=eps, **common)
@@ -95,7 +121,10 @@ class Transformer(nnx.Module):
         def layer() -> TransformerLayer:
             options = {"relative": relative, "bias": qkv_bias, "dtype": dtype, **common}
             attention = Attention(dim, heads, head_dim, **options) if heads else None
-            return TransformerLayer(attention, None if workspace is None else workspace(), hidden, linear, norm)
+            # One vector for both branches, since weight decay takes whatever has two axes for a matrix.
+            scales = nnx.Param(jnp.ones(2 * dim, param_dtype)) if layer_scale else None
+            shared = None if workspace is None else workspace()
+            return TransformerLayer(attention, shared, hidden, linear, norm, activation, scales)
 
         self.layers = nnx.List([layer() for _ in range(depth)])
         self.final_norm = norm() if final_norm else None
@@ -122,4 +151,5 @@ class Transformer(nnx.Module):
         """The operations in one example's matrix products: depth · (8NDHY + 4N²HY + 4NDM), and frozen workspaces'."""
         attention = self.attention_width * (8 * self.dim + 4 * tokens)
         workspaces = sum(layer.workspace.flops(tokens) for layer in self.layers if layer.workspace is not None)
-        return len(self.layers) * tokens * (attention + 4 * self.dim * self.hidden) + workspaces
+        mlp = (4 if self.layers[0].gated is None else 6) * self.dim * self.hidden
+        return len(self.layers) * tokens * (attention + mlp) + workspaces

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from energy_models.tasks.classify.models import ClassifierModel
     from energy_models.tasks.classify.task import Classify, SortOfClevr
+    from energy_models.tasks.comparing.task import MatchToSample, SameDifferent
     from energy_models.tasks.et_graphs.anomaly import AnomalyModel, ETAnomaly
     from energy_models.tasks.et_graphs.classification import ETGraphs, GraphModel
     from energy_models.tasks.et_images.task import ETImages, ImageModel
@@ -27,8 +28,10 @@ __all__ = [
     "GraphModel",
     "HopfieldMIL",
     "ImageModel",
+    "MatchToSample",
     "Mathematics",
     "Order",
+    "SameDifferent",
     "SequenceModel",
     "SetGame",
     "Sort",
@@ -55,10 +58,13 @@ BUILT_IN = {
     "set": _Entry("SetGame", "an Abstractor says whether three cards are a set"),
     "sort": _Entry("Sort", "an Abstractor learns to sort objects from few examples"),
     "math": _Entry("Mathematics", "an Abstractor answers mathematics questions, character by character"),
+    "same-different": _Entry("SameDifferent", "an image classifier says whether two objects are the same"),
+    "rmts": _Entry("MatchToSample", "it says whether two pairs of objects have the same relation"),
 }
 _HOMES = {
     "classify.models": ("ClassifierModel",),
     "classify.task": ("Classify", "SortOfClevr"),
+    "comparing.task": ("SameDifferent", "MatchToSample"),
     "et_graphs.anomaly": ("ETAnomaly", "AnomalyModel"),
     "et_graphs.classification": ("ETGraphs", "GraphModel"),
     "et_images.task": ("ETImages", "ImageModel"),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
@@ -186,6 +187,13 @@ class Task:
     def figures(self, model: Any, fold: Fold) -> Mapping[str, "Figure"]:
         """Figures of the first fold's model, by file name. A figure's label is its caption in the report."""
         return {}
+
+    def _optimizer(self) -> optax.GradientTransformation:
+        return self.optimizer.build(self.steps)
+
+    def _starting_values(self, facts: Facts, fold: Fold, start: Any) -> nnx.Module | None:
+        """A model whose arrays replace those of the same name before the first step. `start` is `start_from`'s."""
+        return None
 
     def _require_trainable(self, fold: Fold) -> None:
         if not all(map(len, (fold.train, fold.validation, fold.test))):

@@ -10,6 +10,9 @@ from flax import nnx
 from energy_models.errors import InputError
 from energy_models.nn import ETBlock, ImageClassifier, ImageWorkspace, Transformer, Workspace
 from energy_models.nn.classifier import Head
+from energy_models.nn.pretrained.architecture import Architecture
+from energy_models.nn.pretrained.files import Checkpoint
+from energy_models.nn.pretrained.preprocessing import Preprocessing
 from energy_models.nn.workspace import Separation
 from energy_models.tasks.sizing import with_equal_size
 from energy_models.training.settings import require_range
@@ -69,13 +72,21 @@ class ClassifierModel:
     """One of the paper's changes to the Associative Transformer."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of attention's and the MLP's matrix products."""
+    pretrained: str | None = None
+    """A Hugging Face name or folder to fine-tune. The kind is then vit, and sizes and head are the checkpoint's."""
+    pretrained_rate: float = 0.02
+    """The learning rate of its weights, as a share of the new head's."""
 
     def __post_init__(self) -> None:
         sizes = "patch_size dim heads hidden depth slots slot_dim write_heads top_k read_steps"
         require_range(self, sizes, 1, prefix="model.")
         require_range(self, "step beta", 0, above=True, prefix="model.")
         require_range(self, "momentum", 0, 1, prefix="model.")
-        require_range(self, "balance", 0, prefix="model.")
+        require_range(self, "balance pretrained_rate", 0, prefix="model.")
+        if self.pretrained is not None:
+            if self.kind not in ("ait", "vit"):
+                raise InputError(f"model.pretrained gives a ViT, not model.kind {self.kind}")
+            object.__setattr__(self, "kind", "vit")
         if self.ablation != "none" and self.kind != "ait":
             raise InputError(f"model.ablation is for model.kind ait, not {self.kind}")
 
@@ -84,8 +95,33 @@ class ClassifierModel:
         """Whether the model has the Associative Transformer's workspaces."""
         return self.kind == "ait" and self.ablation != "no-memory"
 
+    def checkpoint(self) -> tuple[Architecture, Preprocessing]:
+        """What the pretrained model's configuration says."""
+        files = Checkpoint(self.pretrained or "")
+        architecture = Architecture.read(files)
+        return architecture, Preprocessing.read(files, architecture.channels)
+
+    def known_patch_size(self) -> int | None:
+        """The patch size, unless the data is to decide it."""
+        if self.pretrained is None:
+            return self.patch_size
+        own = self.checkpoint()[0].patch_size
+        if self.patch_size not in (None, own):
+            raise InputError(f"{self.pretrained} has patches of {own} pixels, not model.patch_size {self.patch_size}")
+        return own
+
+    def pretrained_facts(self) -> Facts:
+        """What `build` needs of a pretrained model, with its own pixel statistics."""
+        if self.pretrained is None:
+            return {}
+        architecture, pixels = self.checkpoint()
+        return {"pretrained": dataclasses.asdict(architecture), "mean": list(pixels.mean), "std": list(pixels.std)}
+
     def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageClassifier:
         """The model, for the `facts` of a classifying task."""
+        if self.pretrained is not None:
+            pixels: dict[str, Any] = {"mean": tuple(facts["mean"]), "std": tuple(facts["std"]), "dtype": self.dtype}
+            return Architecture(**facts["pretrained"]).build(facts["shape"], len(facts["classes"]), **pixels, rngs=rngs)
         body: Transformer | ETBlock
         options: dict[str, Any] = {"dtype": self.dtype, "rngs": rngs}
         if self.kind == "et":
@@ -113,7 +149,7 @@ class ClassifierModel:
         An ET's steps share their weights, so its ViT has one layer.
         """
         depth = 1 if self.kind == "et" else self.depth
-        rival = dataclasses.replace(self, kind=kind, ablation="none", top_k=None, depth=depth)
+        rival = dataclasses.replace(self, kind=kind, ablation="none", top_k=None, depth=depth, pretrained=None)
         # A one-pixel image will do: the data changes only the embedding and the head, which all kinds share.
         facts = {"shape": (1, 1, 1), "patch_size": 1, "classes": "a", "question": 0, "mean": [0], "std": [1]}
         facts |= {"batch": 1, "writes_per_epoch": 1}

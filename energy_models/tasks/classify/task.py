@@ -13,11 +13,11 @@ import optax
 from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
-from energy_models.data import Dataset, Subset, sort_of_clevr, take
+from energy_models.data import Dataset, Subset, open_images, sort_of_clevr, take
 from energy_models.data.batches import at_most, chunks
 from energy_models.data.triangles import triangles
 from energy_models.errors import InputError
-from energy_models.nn import ImageClassifier, balance_loss
+from energy_models.nn import ImageClassifier, balance_loss, load_pretrained
 from energy_models.nn.classifier import Classification
 from energy_models.tasks.classify.models import ClassifierModel, Kind
 from energy_models.tasks.images import ImageTask, as_images, image_facts
@@ -33,7 +33,7 @@ _COUNTED_LABELS = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Classifying(Replicated):
+class Classifying(Replicated):
     select = "accuracy"
     curves = ("energy_before_read", "energy_after_read")
 
@@ -52,7 +52,8 @@ class _Classifying(Replicated):
         first = take(fold.train, np.arange(1))
         batch = self.batch_size // self.accumulate
         return {
-            **image_facts(fold, self.model.patch_size, getattr(self, "augment", "none")),
+            **image_facts(fold, self._patch_size(), getattr(self, "augment", "none")),
+            **self.model.pretrained_facts(),
             "classes": list(data.classes) or list(map(str, range(_labels(data.splits["train"]).max() + 1))),
             "question": first["question"].shape[1] if "question" in first else 0,
             "batch": batch,
@@ -62,16 +63,37 @@ class _Classifying(Replicated):
     def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageClassifier:
         return self.model.build(facts, rngs)
 
+    def _patch_size(self) -> int | None:
+        return self.model.known_patch_size()
+
+    def _starting_values(self, facts: Facts, fold: Fold, start: Any) -> Any:
+        if self.model.pretrained is None or start is not None:
+            return None
+        return load_pretrained(self.model.pretrained, image_size=facts["shape"][:2], classes=len(facts["classes"]))
+
+    def _optimizer(self) -> optax.GradientTransformation:
+        if self.model.pretrained is None:
+            return super()._optimizer()
+
+        def pretrained(params: Any) -> Any:
+            return {name: not name.startswith(("decoder.", "probes.")) for name in params}
+
+        return optax.chain(super()._optimizer(), optax.masked(optax.scale(self.model.pretrained_rate), pretrained))
+
     def loss(self, model: ImageClassifier, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
         logits, runs, _ = trace(model, batch)
-        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
-        metrics: dict[str, Any] = {"accuracy": logits.argmax(-1) == batch["label"], "descents": runs}
-        if self.model.has_memory:
-            metrics["balance"] = balance_loss(model, self.model.balance)
-            loss += 0 if self.model.ablation == "no-balance" else metrics["balance"]
+        loss, metrics = self._task_loss(model, logits, batch)
         if self.model.has_memory and runs:
             energies = jnp.stack([run.energy.mean((0, 1)) for run in runs])
             metrics |= dict(zip(self.curves, (energies[:, 0], energies[:, -1]), strict=True))
+        return loss, metrics | {"descents": runs}
+
+    def _task_loss(self, model: ImageClassifier, logits: Array, batch: Any) -> tuple[Array, dict[str, Any]]:
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
+        metrics: dict[str, Any] = {"accuracy": logits.argmax(-1) == batch["label"]}
+        if self.model.has_memory:
+            metrics["balance"] = balance_loss(model, self.model.balance)
+            loss += 0 if self.model.ablation == "no-balance" else metrics["balance"]
         return loss, metrics
 
     def score(self, model: ImageClassifier, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
@@ -110,10 +132,18 @@ class _Classifying(Replicated):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classify(_Classifying, ImageTask):
+class Classify(Classifying, ImageTask):
     """Classify labelled images, beside a ViT of equal size. Without --data, on generated triangles."""
 
     name = "classify"
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        if facts is None and self.model.pretrained is not None:
+            if self.data is None:
+                raise InputError("model.pretrained needs images to train on: pass --data")
+            architecture, pixels = self.model.checkpoint()
+            return open_images(self.data, size=self.image_size or pixels.size, channels=architecture.channels)
+        return super().open_data(facts)
 
     def default_data(self, size: Any, channels: int | None) -> Dataset:
         if size not in (None, 64, (64, 64)) or channels == 3:
@@ -138,7 +168,7 @@ class Classify(_Classifying, ImageTask):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SortOfClevr(_Classifying):
+class SortOfClevr(Classifying):
     """Answer questions about generated scenes of six coloured shapes, beside a ViT of equal size."""
 
     name = "sort-of-clevr"
@@ -156,6 +186,8 @@ class SortOfClevr(_Classifying):
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
         self._require_no_data()
+        if self.model.pretrained is not None:
+            raise InputError("a pretrained model has no place for a question, so sort-of-clevr cannot use one")
         return sort_of_clevr.sort_of_clevr(self.questions)
 
     def split(self, data: Dataset) -> Sequence[Fold]:

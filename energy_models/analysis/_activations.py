@@ -1,0 +1,83 @@
+"""The one way to read and edit a model's activations."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from energy_models.core.validation import require_choice
+from energy_models.nn.taps import Layered, Site
+
+Place = tuple[Site, int]
+_CHUNK = 64
+
+
+class Activations(NamedTuple):
+    """The result of `activations`."""
+
+    logits: Float[Array, "B classes"]
+    values: dict[Place, Array]
+    """What was read, after any edit, by (site, layer)."""
+
+
+def activations(
+    model: Layered,
+    inputs: Float[ArrayLike, "B ..."],
+    *,
+    read: Iterable[Site | Place] = (),
+    edit: Mapping[Place, Callable[[Array], Array]] | None = None,
+    start: int | None = None,
+) -> Activations:
+    """Run a classifier, and read or edit what happens inside. It works under `jit` and `grad`.
+
+    A place is (site, layer), with layers from 0. In an Energy Transformer a layer is a descent step.
+
+        "stream"         (B, N, D)     the tokens that enter the layer; at layer `depth`, those that leave the last
+        "attention"      (B, H, N, N)  the weights after the softmax; a row is a query
+        "preactivation"  (B, N, M)     the MLP's first product, or the overlaps with the memories
+        "units"          (B, N, M)     those after the nonlinearity
+
+    Args:
+        model: An `em.nn.ImageClassifier`, or anything that is `em.nn.Layered`.
+        inputs: Images (B, H, W, C), or with `start` tokens (B, N, D).
+        read: The places to keep. A site alone means all the layers that have it.
+        edit: For each place, a function whose result replaces the value there.
+        start: Begin at this layer, from its stream.
+    """
+    if not isinstance(model, Layered):
+        raise TypeError(f"model must be em.nn.Layered, with embed, layer and read_out, got {type(model).__name__}")
+    wanted, edit = [read] if isinstance(read, str) else list(read), dict(edit or {})
+    for entry in (*wanted, *edit):
+        require_choice("a site", entry if isinstance(entry, str) else entry[0], get_args(Site))
+    require_choice("start", start, (None, *range(model.depth + 1)))
+    values, passed = {}, set()
+
+    def tap(site: Site, layer: int, value: Array) -> Array:
+        passed.add((site, layer))
+        if (site, layer) in edit:
+            shape, value = value.shape, jnp.asarray(edit[site, layer](value), value.dtype)
+            if value.shape != shape:
+                raise ValueError(f"the edit of {(site, layer)} must keep the shape {shape}, got {value.shape}")
+        if site in wanted or (site, layer) in wanted:
+            values[site, layer] = value
+        return value
+
+    x = model.embed(jnp.asarray(inputs)) if start is None else jnp.asarray(inputs)
+    for layer in range(start or 0, model.depth):
+        x = model.layer(layer, tap("stream", layer, x), lambda site, value, layer=layer: tap(site, layer, value))  # type: ignore[misc]
+    logits = model.read_out(tap("stream", model.depth, x))
+    for place in (*(entry for entry in wanted if not isinstance(entry, str)), *edit):
+        if place not in passed:
+            raise ValueError(f"the model has no {place!r}: it ran the layers {start or 0} to {model.depth - 1}")
+    return Activations(logits, values)
+
+
+def in_chunks(fn: Callable[..., PyTree], shared: PyTree, rows: PyTree) -> PyTree:
+    """`fn(shared, rows)` for a few rows at a time, joined in NumPy. The last chunk is filled up, to compile once."""
+    count = len(jax.tree.leaves(rows)[0])
+    chunks = np.arange(-(-count // _CHUNK) * _CHUNK).clip(0, count - 1).reshape(-1, _CHUNK)[:, :count]
+    parts = [jax.device_get(fn(shared, jax.tree.map(lambda a, at=at: a[at], rows))) for at in chunks]  # type: ignore[misc]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *parts)

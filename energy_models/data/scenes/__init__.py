@@ -1,0 +1,1 @@
+"""Generated scenes of coloured shapes, in which objects are the same or different."""

@@ -1,0 +1,1 @@
+"""Vision transformers from Hugging Face checkpoints."""

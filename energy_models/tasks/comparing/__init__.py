@@ -1,0 +1,1 @@
+"""The tasks `same-different` and `rmts`, and the analysis of their models."""

@@ -1,0 +1,127 @@
+"""The tasks `same-different` and `rmts`: data, loss and scores."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import jax
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from energy_models.analysis._activations import Place, activations
+from energy_models.data import Dataset, open_scenes
+from energy_models.data.batches import at_most, chunks
+from energy_models.nn import ImageClassifier
+from energy_models.tasks.classify.models import ClassifierModel, Kind
+from energy_models.tasks.classify.task import Classifying
+from energy_models.tasks.comparing import losses
+from energy_models.training.optimizer import AdamW
+from energy_models.training.scoring import over_folds
+from energy_models.training.settings import require_range
+from energy_models.training.task import Facts, Fold
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PATCH = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparing(Classifying):
+    pairs: ClassVar[Literal[1, 2]]
+
+    steps: int = 2000
+    """Optimiser updates. A larger number extends a finished run."""
+    batch_size: int = 32
+    """Images per update."""
+    eval_examples: int = 2000
+    """The most examples of each held-out split to score; 0 for all 6,400."""
+    optimizer: AdamW = field(default_factory=lambda: AdamW(2e-3))
+    model: ClassifierModel = field(
+        default_factory=lambda: ClassifierModel("vit", dim=48, hidden=96, depth=6, head="cls", positions=True)
+    )
+    against: tuple[Kind, ...] = ()
+    """Other kinds of model to train, with the same losses."""
+    image_size: int | None = None
+    """The side of a scene, in pixels. By default that of six patches, which have 8 pixels unless the model says."""
+    span: int = 1
+    """The patches along the side of an object. The paper has 2 at patches of 14 or 16 pixels, and 1 at 32."""
+    scenes: int = 6400
+    """Training scenes."""
+    compositional: bool = True
+    """Train on 32 of the 256 objects, and also test on the others."""
+    disentangle: float = 0.0
+    """The weight of a loss that asks early tokens to hold shape and colour apart. The paper's is 1."""
+    pipeline: float = 0.0
+    """The weight of a loss that sends attention within objects, then within pairs, then between them. The paper's is 1."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "image_size span scenes", 1)
+        require_range(self, "disentangle pipeline", 0)
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        self._require_no_data()
+        patch = facts["patch_size"] if facts else self._patch_size()
+        sizes = {"image_size": self.image_size or 6 * patch, "patch_size": patch, "span": self.span}
+        return open_scenes(self.pairs, **sizes, compositional=self.compositional, count=self.scenes)
+
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        others = {name: at_most(source, self.eval_examples) for name, source in list(data.splits.items())[3:]}
+        return [dataclasses.replace(fold, others=others) for fold in super().split(data)]
+
+    def _patch_size(self) -> int:
+        return self.model.known_patch_size() or _PATCH
+
+    def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageClassifier:
+        model: Any = super().build(facts, rngs)
+        if self.disentangle:
+            model.probes = losses.FeatureProbes(model.body.dim, rngs)
+        return model
+
+    def loss(self, model: Any, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
+        if not self.disentangle and not self.pipeline:
+            return super().loss(model, batch, key)
+        targets = losses.stages(model.depth, self.pairs) if self.pipeline else {}
+        early: Place = ("stream", losses.first_stage(model.depth))
+        logits, values = activations(model, batch["image"], read=[early, *(("attention", layer) for layer in targets)])
+        loss, metrics = self._task_loss(model, logits, batch)
+        if self.disentangle:
+            metrics["disentangle"] = model.probes.loss(values[early], batch, model.patches)
+        if self.pipeline:
+            metrics["pipeline"] = losses.pipeline_loss(values, targets, batch, model.patches)
+        return loss + sum(getattr(self, name) * metrics.get(name, 0) for name in ("disentangle", "pipeline")), metrics
+
+    def study(self, models: Sequence[ImageClassifier], folds: Sequence[Fold]) -> Mapping[str, Any]:
+        def accuracy(model: ImageClassifier, source: Any) -> float:
+            return sum(int(_hits(model, batch["image"], batch["label"])) for batch in chunks(source, 100)) / len(source)
+
+        scores = [{name: accuracy(model, source) for name, source in folds[0].others.items()} for model in models]
+        return {**super().study(models, folds), "unfamiliar_objects": over_folds(scores)}
+
+    def figures(self, model: ImageClassifier, fold: Fold) -> Mapping[str, "Figure"]:
+        from energy_models.tasks.comparing import figures
+
+        return {"scenes": figures.scenes({"test": fold.test, **fold.others}), **super().figures(model, fold)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SameDifferent(Comparing):
+    """Say whether two generated objects have the same shape and colour."""
+
+    name = "same-different"
+    pairs = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatchToSample(Comparing):
+    """Say whether two pairs of generated objects have the same relation: both the same, or both different."""
+
+    name = "rmts"
+    pairs = 2
+
+
+@jax.jit
+def _hits(model: ImageClassifier, images: Array, labels: Array) -> Array:
+    return (model(images).argmax(-1) == labels).sum()
