@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from energy_models.errors import InputError
     from energy_models.hopfield._retrieval import retrieve
     from energy_models.runs.curves import learning_curve
+    from energy_models.runs.examining import analyse, diagnose, treat
     from energy_models.runs.fitting import fit
     from energy_models.runs.run import Run, load
     from energy_models.training.optimizer import AdamW
@@ -52,11 +53,13 @@ __all__ = [
     "Step",
     "StepRule",
     "Task",
+    "analyse",
     "analysis",
     "assert_monotone",
     "check_monotone",
     "data",
     "descend",
+    "diagnose",
     "energies",
     "fit",
     "hopfield",
@@ -67,6 +70,7 @@ __all__ = [
     "retrieve",
     "tasks",
     "testing",
+    "treat",
 ]
 
 _HOMES = {
@@ -85,6 +89,7 @@ _HOMES = {
     "hopfield._retrieval": ("retrieve",),
     "errors": ("InputError",),
     "runs.curves": ("learning_curve",),
+    "runs.examining": ("analyse", "diagnose", "treat"),
     "runs.fitting": ("fit",),
     "runs.run": ("Run", "load"),
     "training.optimizer": ("AdamW",),

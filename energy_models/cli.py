@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Exits with 2 for a mistake in the input, and with 1 if training fails."""
     parser = _parser()
     options, rest = parser.parse_known_args(_with_task(list(sys.argv[1:] if argv is None else argv)))
-    if rest and options.command not in (_train, _curve):
+    if rest and options.command not in (_train, _curve, _treat):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.settings = rest
     if os.getcwd() not in sys.path:  # for a user's own task, as `python -m` would find it
@@ -89,6 +89,23 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest (default: 0.8)")
     generate.add_argument("--seed", type=int, default=0)
 
+    analyse = command("analyse", _analyse, "find where a model sees objects and where it compares them")
+    analyse.add_argument("run", metavar="RUN", help="a same-different or rmts run, whose report gets the figures")
+    analyse.add_argument("--layers", type=int, nargs="+", default=[], metavar="N", help="edit after this many layers")
+    analyse.add_argument("--pairs", type=int, default=500, help="for the alignment search (default: 500)")
+    analyse.add_argument("--epochs", type=int, default=10, help="of that search; 0 leaves it out (default: 10)")
+
+    diagnose = command("diagnose", _diagnose, "show what a classifier attends to, and which units it uses")
+    diagnose.add_argument("run", metavar="RUN", help="a classify run, whose report gets the figures")
+    diagnose.add_argument("--data", metavar="SOURCE", help="other data than the run's own")
+    diagnose.add_argument("--masks", metavar="DIR", help="foreground masks for some images, named as they are")
+    diagnose.add_argument("--foreground", type=int, nargs="+", default=[], metavar="VALUE", help="in those masks")
+
+    treat = command("treat", _treat, "train a classifier further with a penalty, beside a control", add_help=False)
+    treat.add_argument("run", nargs="?", metavar="RUN", help="a classify run, which is not changed")
+    treat.add_argument("-h", "--help", action="store_true", help="show this help, and the settings")
+    treat.add_argument("--out", metavar="RUN2", help="the new run's folder")
+
     command("inspect", _inspect, "describe a data source as JSON").add_argument("source", metavar="SOURCE")
 
     report = command("report", _report, "compare runs")
@@ -125,11 +142,15 @@ def _configured(options: argparse.Namespace, suffix: str = "") -> tuple[Any, str
 def _train(options: argparse.Namespace) -> None:
     task, out = _configured(options)
     from energy_models.runs.fitting import fit
+
+    _announce(fit(task, out=out))
+
+
+def _announce(run: Any) -> None:
     from energy_models.runs.reporting import summary
     from energy_models.training.devices import is_first_host
     from energy_models.training.folder import to_json
 
-    run = fit(task, out=out)
     if is_first_host():
         print(f"\n{summary(run.results or {})}\nReport: {run.path / 'report.html'}\n", file=sys.stderr)
         print(to_json(run.results))
@@ -178,6 +199,39 @@ def _generate(options: argparse.Namespace) -> None:
     start_jax()
     model = load_model(options.run, CharacterModel, "write text")
     print(model.write(options.prompt, options.length, temperature=options.temperature, seed=options.seed))
+
+
+def _analyse(options: argparse.Namespace) -> None:
+    _examine("analyse", options.run, layers=options.layers, pairs=options.pairs, epochs=options.epochs)
+
+
+def _diagnose(options: argparse.Namespace) -> None:
+    _examine("diagnose", options.run, data=options.data, masks=options.masks, foreground=options.foreground)
+
+
+def _examine(how: str, run: str, **options: Any) -> None:
+    from energy_models.runs import examining
+    from energy_models.training.devices import start_jax
+    from energy_models.training.folder import to_json
+
+    start_jax()
+    print(to_json(getattr(examining, how)(run, **options)))
+    print(f"Report: {os.path.join(run, 'report.html')}", file=sys.stderr)
+
+
+def _treat(options: argparse.Namespace) -> None:
+    if options.help:
+        options.parser.print_help()
+    elif not options.run or not options.out:
+        raise InputError("treat needs a run and a new folder, as in: treat RUN --out RUN2")
+    from energy_models.runs.examining import carry_out, treatment_of
+    from energy_models.tasks.lookup import find_task, with_flags
+    from energy_models.training.devices import start_jax
+
+    start_jax()
+    default = treatment_of(options.run) if options.run else find_task("treat")
+    task: Any = with_flags(default, ["--help"] if options.help else options.settings, "energy-models treat RUN")
+    _announce(carry_out(task, None, options.out))
 
 
 def _inspect(options: argparse.Namespace) -> None:

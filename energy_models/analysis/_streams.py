@@ -68,5 +68,9 @@ def minimise(
         return (optax.apply_updates(parameters, updates), memory), None
 
     steps = epochs * batches
-    inputs = (orders.reshape(steps, size), jnp.linspace(0, 1, steps), jax.random.split(jax.random.fold_in(key, 1), steps))
+    inputs = (
+        orders.reshape(steps, size),
+        jnp.linspace(0, 1, steps),
+        jax.random.split(jax.random.fold_in(key, 1), steps),
+    )
     return jax.lax.scan(update, (start, optimizer.init(start)), inputs)[0][0]

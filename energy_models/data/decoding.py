@@ -94,6 +94,13 @@ def decode(content: bytes, name: str, size: Size | None, channels: int | None) -
         return np.atleast_3d(np.asarray(image)) / np.float32(255)
 
 
+def open_upright(content: bytes, name: str) -> "Image":
+    """The picture in its own mode."""
+    image = _open(content, name)
+    image.load()
+    return _upright(image)
+
+
 @functools.cache
 def _plugins() -> list[Any]:
     from PIL import Image

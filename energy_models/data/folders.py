@@ -43,6 +43,9 @@ class _FileRecords:
         label = None if self.labels is None else int(self.labels[index])
         return Record(self.files.describe(file), self.files.read(file, limits.MAX_IMAGE_BYTES), label)
 
+    def path(self, index: int) -> str:
+        return self.files.paths[int(self.indices[index])]
+
 
 def find_images(files: Files) -> list[int]:
     """The images by suffix or else by content, in an order that no file system or archiver affects."""

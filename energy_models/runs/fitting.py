@@ -18,7 +18,7 @@ from energy_models.data.wrapping import as_dataset
 from energy_models.errors import InputError
 from energy_models.runs.reporting import write_report
 from energy_models.runs.run import Run, baseline_results, rival_folder, test_results, weights_to_use
-from energy_models.runs.starting import stored_weights
+from energy_models.runs.starting import first_weights
 from energy_models.training.devices import Devices, on_first_host
 from energy_models.training.folder import Manifest, RunFolder
 from energy_models.training.lock import exclusive
@@ -61,7 +61,8 @@ def fit(
     folder = RunFolder(out)
     on_first_host(folder.require_usable)
     dataset = task.open_data() if data is None else as_dataset(data)
-    task = dataclasses.replace(task, data=_absolute(task.data), start_from=_absolute(task.start_from))
+    paths = ("data", "start_from", *["masks"] * task._continues)
+    task = dataclasses.replace(task, **{name: _absolute(getattr(task, name)) for name in paths})  # type: ignore[arg-type]
     return _fit(task, dataset, folder, optimizer, own_data=data is not None)
 
 
@@ -73,7 +74,7 @@ def _absolute(path: str | None) -> str | None:
 
 def _rivals(task: Task) -> dict[str, Task]:
     """The trained baselines, each with the start that matches the task's own."""
-    if task.start_from is None:
+    if task.start_from is None or task._continues:
         return dict(task.rivals())
     source = RunFolder(task.start_from)
     return {
@@ -90,14 +91,14 @@ def _fit(
         task._require_trainable(fold)
     manifest = Manifest(data.digest, task.describe(data, folds[0]), len(folds), own_data, optimizer is not None)
     models = Models(task, manifest.facts, len(folds))
-    trainer = Trainer(models, folds, optimizer or task.optimizer.build(task.steps), Devices(task.model_shards))
+    trainer = Trainer(models, folds, optimizer or task._optimizer(), Devices(task.model_shards))
     config_text(task)  # refuses settings that cannot be stored, before the folder is made
     trainer.rehearse()
     rival_tasks, first = _rivals(task), None
-    if task.start_from is not None and not folder.has_checkpoint():
-        first = stored_weights(task.start_from, models, data.digest, folds)
+    if not folder.has_checkpoint():
+        first = first_weights(models, data.digest, folds)
         for name, rival in rival_tasks.items():
-            if not RunFolder(rival.start_from or "").has_checkpoint():
+            if task.start_from is not None and not RunFolder(rival.start_from or "").has_checkpoint():
                 raise InputError(f"start_from: {task.start_from} has no baseline {name} for this run's to start from.")
 
     with contextlib.ExitStack() as stack:
@@ -111,6 +112,9 @@ def _fit(
         if folder.results() is not None:
             print(f"{folder.path} is already finished at step {task.steps}; nothing was trained.", file=sys.stderr)
             return Run(folder, task)
+        if first is not None and task._continues:
+            base = test_results(trainer.scorer, trainer.start(first)[0].weights, None, folds)
+            on_first_host(lambda: folder.write_json("base.json", base))
         state, best = trainer.train(folder, require_held, first)
         rivals = {
             name: _fit(rival, data, rival_folder(folder, name), optimizer, own_data)
@@ -139,6 +143,8 @@ def _conclude(
 
     def write() -> None:
         trained = {name: (run.results or {})["test"] for name, run in rivals.items()}
+        if task._continues and (base := folder.read_json("base.json")):
+            trained = {"base": base["test"], **trained}
         if rivals:
             results["baseline_costs"] = {name: _costs(run.results or {}) for name, run in rivals.items()}
         with jax.default_matmul_precision("highest"):

@@ -13,7 +13,7 @@ from energy_models.plot._axes import captioned, to_png
 from energy_models.training import settings
 from energy_models.training.folder import RunFolder
 from energy_models.training.metrics import read_metrics
-from energy_models.training.report import Picture, Table, render, verdict_sentence
+from energy_models.training.report import Picture, Table, render, verdict_sentence, with_section
 from energy_models.training.task import Task
 
 _COMPARISON = "Comparison of runs"
@@ -23,15 +23,35 @@ _SHOWN_ELSEWHERE = {"format", "task", "test", "baselines", "descent", "folds"}
 def write_report(folder: RunFolder, task: Task, results: Mapping[str, Any], figures: Mapping[str, Figure]) -> None:
     """Write `figures/` and `report.html`."""
     figures = {**figures, "training": _training_figure({folder.path.name: read_metrics(folder)}, task.curves)}
-    pictures = {name: Picture(to_png(figure), str(figure.get_label() or name)) for name, figure in figures.items()}
-    for name, picture in pictures.items():
-        folder.write(f"figures/{name}.png", picture.png)
+    pictures = _saved(folder, figures)
     details = _flat({key: value for key, value in results.items() if key not in _SHOWN_ELSEWHERE})
     tables = [_score_table(results), _listing("Details", details), _listing("Settings", settings.flatten(task))]
     if "folds" in results:
         tables.insert(1, Table("Folds", {str(number): fold for number, fold in enumerate(results["folds"], 1)}))
     title = f"{results['task']}: {folder.path.name}"
-    folder.write("report.html", render(title, verdict_sentence(results), tables, list(pictures.values())))
+    folder.write("report.html", render(title, verdict_sentence(results), tables, pictures))
+
+
+def add_to_report(
+    folder: RunFolder, name: str, content: Mapping[str, Any], tables: Sequence[Table], figures: Mapping[str, Figure]
+) -> None:
+    """Write NAME.json, and give a finished run's report a section of that name."""
+    folder.write_json(f"{name}.json", {"steps": (folder.results() or {}).get("steps"), **content})
+    pictures = _saved(folder, {f"{name}_{key}": figure for key, figure in figures.items()})
+    report = folder.path / "report.html"
+    page = (
+        report.read_bytes().decode()
+        if report.exists()
+        else render(name, "", [_score_table(folder.results() or {})], [])
+    )
+    folder.write("report.html", with_section(page, name, tables, pictures))
+
+
+def _saved(folder: RunFolder, figures: Mapping[str, Figure]) -> list[Picture]:
+    pictures = [Picture(to_png(figure), str(figure.get_label() or name)) for name, figure in figures.items()]
+    for name, picture in zip(figures, pictures, strict=True):
+        folder.write(f"figures/{name}.png", picture.png)
+    return pictures
 
 
 def summary(results: Mapping[str, Any]) -> str:

@@ -1,9 +1,11 @@
-"""Starting a run from the weights of another."""
+"""Starting a run from the weights of another, or from what its task supplies."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from energy_models.errors import InputError
 from energy_models.runs.run import load
@@ -12,23 +14,13 @@ from energy_models.training.models import Models, Weights
 from energy_models.training.task import Fold, task_name
 
 
-def stored_weights(path: str, models: Models, digest: str, folds: Sequence[Fold]) -> Weights:
-    """A run's weights for each of the new models, fold by fold.
+def first_weights(models: Models, digest: str, folds: Sequence[Fold]) -> Weights | None:
+    """The weights that replace random ones, for each of the new models, fold by fold.
 
-    Its other state comes too, but for random keys, and unless the new task tries candidates, whose values it may hold.
+    Other state comes too, but for random keys, and unless the new task tries candidates, whose values it may hold.
     """
-    source = load(path, task=type(models.task) if models.task.name is None else None)
-    before, rotating = RunFolder(path).manifest(), len({id(fold.test) for fold in folds}) > 1
-    if rotating and before.digest == digest and (source.task.seed, before.folds) != (models.task.seed, len(folds)):
-        raise InputError(f"start_from: {path} has other folds of this data, and so was trained on the new test folds.")
-    found = [models.split(model) for model in source.models]
-    shapes = [{name: value.shape for name, value in weights.params.items()} for weights in (found[0], models.one)]
-    if differing := sorted(shapes[0].items() ^ shapes[1].items()):
-        name = differing[0][0]
-        raise InputError(
-            f"start_from: {path} holds another model of {task_name(source.task)}: {name} is "
-            f"{shapes[0].get(name, 'absent')} there, and {shapes[1].get(name, 'absent')} here."
-        )
+    task = models.task
+    stored = [None] if task.start_from is None else _stored_models(task.start_from, models, digest, folds)
 
     def fitting(weights: Weights) -> Weights:
         state = {
@@ -40,5 +32,27 @@ def stored_weights(path: str, models: Models, digest: str, folds: Sequence[Fold]
         }
         return Weights(weights.params, state)
 
-    by_fold = [fitting(found[fold % len(found)]) for fold in range(models.folds)]
+    by_fold = []
+    for number, fold in enumerate(folds):
+        start = nnx.clone(stored[number % len(stored)]) if task.start_from else None
+        model = task._starting_values(models.facts, fold, start) or start
+        if model is None:
+            return None
+        by_fold.append(fitting(models.split(model)))
     return models.by_model(jax.tree.map(lambda *values: np.stack(values), *by_fold))
+
+
+def _stored_models(path: str, models: Models, digest: str, folds: Sequence[Fold]) -> Sequence[Any]:
+    source = load(path, task=type(models.task) if models.task.name is None else None)
+    before, rotating = RunFolder(path).manifest(), len({id(fold.test) for fold in folds}) > 1
+    if rotating and before.digest == digest and (source.task.seed, before.folds) != (models.task.seed, len(folds)):
+        raise InputError(f"start_from: {path} has other folds of this data, and so was trained on the new test folds.")
+    found = models.split(source.model)
+    shapes = [{name: value.shape for name, value in weights.params.items()} for weights in (found, models.one)]
+    if differing := sorted(shapes[0].items() ^ shapes[1].items()):
+        name = differing[0][0]
+        raise InputError(
+            f"start_from: {path} holds another model of {task_name(source.task)}: {name} is "
+            f"{shapes[0].get(name, 'absent')} there, and {shapes[1].get(name, 'absent')} here."
+        )
+    return source.models

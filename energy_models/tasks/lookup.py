@@ -12,8 +12,6 @@ from energy_models.training.task import Task, task_name
 
 def configure(name: str, recipe: str | None, flags: Sequence[str]) -> Task:
     """The named task with its defaults, overridden by a recipe's settings and then by flags."""
-    import tyro
-
     task = find_task(name)
     if recipe is not None:
         written_for, table = read_task_recipe(recipe)
@@ -23,7 +21,13 @@ def configure(name: str, recipe: str | None, flags: Sequence[str]) -> Task:
             task = override(task, table)
         except InputError as error:
             raise InputError(f"{recipe}: {error}") from None
-    program = f"energy-models train {name}"
+    return with_flags(task, flags, f"energy-models train {name}")
+
+
+def with_flags(task: Task, flags: Sequence[str], program: str) -> Task:
+    """The task, overridden by flags."""
+    import tyro
+
     task, rest = tyro.cli(type(task), default=task, args=flags, prog=program, return_unknown_args=True)
     if rest:
         known = [f"--{setting.replace('_', '-')}" for setting in (*flatten(task), "out", "config")]
@@ -43,6 +47,8 @@ def find_task(name: str) -> Task:
     """A built-in task, or the `Task` class or instance that "module:name" imports."""
     if name in tasks.BUILT_IN:
         return getattr(tasks, tasks.BUILT_IN[name].target)()
+    if name == "treat":  # it needs a run to start from, and so is not listed
+        return pkgutil.resolve_name("energy_models.tasks.doctor.treatment:Treat")()
     if ":" not in name:
         raise unknown("task", name, tasks.BUILT_IN)
     try:

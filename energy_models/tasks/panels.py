@@ -1,12 +1,14 @@
 """Figures of energy curves that several tasks share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from energy_models import plot
 from energy_models.core.result import Descent
-from energy_models.plot._axes import captioned
+from energy_models.plot._axes import axes, captioned, legend, styles
 
 _MAX_STAGES = 8
 
@@ -28,3 +30,13 @@ def by_stage(runs: Sequence[Descent], stage: str, caption: str) -> Figure:
         plot.energy(run, relative=True, ax=ax)
         ax.set(title=f"{stage} {number}", ylabel=ax.get_ylabel() if number == 1 else "")
     return figure
+
+
+def by_layer(
+    ax: Axes, layers: Any, lines: Mapping[str, Any], xlabel: str, ylabel: str, *, labelled: bool = True
+) -> None:
+    """Shares from 0 to 1 through a model's depth, with a legend beside them."""
+    pairs = zip(lines.items(), styles(), "os^Dv", strict=False)
+    entries = [(ax.plot(layers, values, marker=mark, **style)[0], label) for (label, values), style, mark in pairs]
+    axes(ax).set(xlabel=xlabel, ylabel=ylabel, ylim=(-0.03, 1.03), xticks=layers)
+    legend(ax, entries if labelled else [], loc="upper left", bbox_to_anchor=(1, 1))

@@ -161,6 +161,9 @@ class RunFolder:
         ]
         if stored.digest != manifest.digest:
             differences.append("the content of the data has changed")
+        for what, digest in manifest.facts.get("digests", {}).items():
+            if stored.facts.get("digests", {}).get(what) != digest:
+                differences.append(f"the content of the {what} has changed")
         if stored.own_optimizer != manifest.own_optimizer:
             differences.append(f"it was started {'with' if stored.own_optimizer else 'without'} fit(optimizer=...)")
         if differences:

@@ -97,6 +97,10 @@ class Trainer:
                 raise Interrupted(128 + signal)
         return self.state, self.best
 
+    def start(self, first: Weights | None = None) -> tuple[TrainState, Best | None]:
+        """The state before the first step, on the devices."""
+        return jax.jit(self._initial, out_shardings=self._shardings)(first)
+
     def _initial(self, first: Weights | None = None) -> tuple[TrainState, Best | None]:
         weights_key, noise_key = jax.random.split(jax.random.key(self.task.seed))
         weights = self.models.initialise(weights_key, self.folds)
@@ -110,7 +114,7 @@ class Trainer:
 
     def _resume(self, checkpoints: Checkpoints, first: Weights | None) -> tuple[TrainState, Best | None]:
         if checkpoints.latest is None:
-            return jax.jit(self._initial, out_shardings=self._shardings)(first)
+            return self.start(first)
         items = checkpoints.restore(checkpoint_items(*self.shapes))
         return TrainState(items["weights"], **items["progress"]), items.get("best")
 
@@ -161,7 +165,7 @@ def train_in_memory(task: Task, source: Any) -> Any:
     """The model after a task's steps, with no folder and no scores: for a helper model that trains in seconds."""
     models, devices = Models(task, {}, 1), Devices()
     trainer = Trainer(models, [Fold(source, None, None)], task.optimizer.build(task.steps), devices)
-    state, _ = jax.jit(trainer._initial, out_shardings=trainer._shardings)()
+    state, _ = trainer.start()
     for _, batch in trainer._batches(0):
         state, _ = trainer.update(state, batch)
     return models.merge(devices.to_local(state.weights))

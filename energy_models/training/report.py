@@ -1,6 +1,7 @@
 """`report.html`: one page that needs no other file."""
 
 import base64
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,20 @@ class Picture(NamedTuple):
     caption: str
 
 
+_MACROS = """{% macro show(table) %}{% set cells = table.cells() %}
+<h2>{{ table.title }}</h2>
+<table><tr>{% for cell in cells[0] %}<th scope="col">{{ cell }}</th>{% endfor %}</tr>
+{% for row in cells[1:] %}<tr><th scope="row">{{ row[0] }}</th>
+{%- for cell in row[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}</table>{% endmacro -%}
+{% macro draw(pictures) %}{% for png, caption in pictures %}
+<figure><img src="data:image/png;base64,{{ png }}" alt="{{ caption }}">
+<figcaption>{{ caption }}</figcaption></figure>{% endfor %}{% endmacro -%}
+"""
+_SECTION = """<section id="{{ name }}"><h1>{{ name | capitalize }}</h1>
+{{ draw(pictures) }}
+{% for table in tables %}{{ show(table) }}{% endfor %}
+</section>"""
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -51,18 +66,11 @@ _PAGE = """<!doctype html>
   figure { margin: 2rem 0 } img { max-width: 100% } figcaption { color: #555 }
   .verdict { padding: .6rem 1rem; border-left: 4px solid #0072b2; background: #f2f6fa }
 </style>
-{% macro show(table) %}{% set cells = table.cells() %}
-<h2>{{ table.title }}</h2>
-<table><tr>{% for cell in cells[0] %}<th scope="col">{{ cell }}</th>{% endfor %}</tr>
-{% for row in cells[1:] %}<tr><th scope="row">{{ row[0] }}</th>
-{%- for cell in row[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
-{% endfor %}</table>{% endmacro %}
 <h1>{{ title }}</h1>
 {% if verdict %}<p class="verdict">{{ verdict }}</p>{% endif %}
 {{ show(tables[0]) }}
-{% for png, caption in pictures %}<figure><img src="data:image/png;base64,{{ png }}" alt="{{ caption }}">
-<figcaption>{{ caption }}</figcaption></figure>
-{% endfor %}
+{{ draw(pictures) }}
+<!-- sections -->
 {% for table in tables[1:] %}{{ show(table) }}{% endfor %}
 </html>
 """
@@ -70,9 +78,19 @@ _PAGE = """<!doctype html>
 
 def render(title: str, verdict: str, tables: Sequence[Table], pictures: Sequence[Picture]) -> str:
     """The page: the first table, the pictures, then the other tables. All text is escaped."""
+    return _filled(_PAGE, pictures, title=title, verdict=verdict, tables=tables)
+
+
+def with_section(page: str, name: str, tables: Sequence[Table], pictures: Sequence[Picture]) -> str:
+    """The page with a further section after its pictures, in place of any that has this name."""
+    page = re.sub(f'<section id="{name}">.*?</section>', "", page, flags=re.DOTALL)
+    before, mark, after = page.partition("<!-- sections -->")
+    return before + _filled(_SECTION, pictures, name=name, tables=tables) + mark + after
+
+
+def _filled(template: str, pictures: Sequence[Picture], **values: Any) -> str:
     encoded = [(base64.b64encode(png).decode(), caption) for png, caption in pictures]
-    template = jinja2.Environment(autoescape=True).from_string(_PAGE)
-    return template.render(title=title, verdict=verdict, tables=tables, pictures=encoded)
+    return jinja2.Environment(autoescape=True).from_string(_MACROS + template).render(pictures=encoded, **values)
 
 
 def verdict_sentence(results: Mapping[str, Any]) -> str:

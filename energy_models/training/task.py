@@ -55,6 +55,8 @@ class Task:
     by it are kept, and it picks among `candidates`. Without it the last weights are kept."""
     curves: ClassVar[tuple[str, ...]] = ()
     """Metrics of `loss` that the report draws beside it."""
+    _continues: ClassVar[bool] = False
+    """The model of `start_from` is scored as the baseline "base", and the rivals start from it too."""
 
     data: str | None = None
     """A path, or tfds:NAME."""

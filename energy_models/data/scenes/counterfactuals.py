@@ -41,10 +41,15 @@ def counterfactuals(like: Scenes, feature: str, count: int, rng: np.random.Gener
         # The source's label is the base's, so that copying the decision fails.
         source = np.empty_like(pair)
         source[:, 0, f], source[:, 0, 1 - f] = given, _other_than(rng, pair[:, 0, 1 - f])
-        source[:, 1, f], source[:, 1, 1 - f] = _other_than(rng, given), _other_than(rng, pair[:, 0, 1 - f], source[:, 0, 1 - f])
+        source[:, 1, f], source[:, 1, 1 - f] = (
+            _other_than(rng, given),
+            _other_than(rng, pair[:, 0, 1 - f], source[:, 0, 1 - f]),
+        )
         source[~to_same, 1] = source[~to_same, 0]
         first = np.zeros(count, int)
-        return Counterfactuals(Scenes.of(like.grid, pair, rng), Scenes.of(like.grid, source, rng), first, first, to_same)
+        return Counterfactuals(
+            Scenes.of(like.grid, pair, rng), Scenes.of(like.grid, source, rng), first, first, to_same
+        )
 
     other = allowed[rng.choice(np.argwhere(differs.any(-1)), count)]
     other[rows % 4 < 2, 1] = other[rows % 4 < 2, 0]

@@ -75,7 +75,9 @@ class Scenes:
     """For each scene's jitter and noise."""
 
     @classmethod
-    def of(cls, grid: Grid, objects: np.ndarray, rng: np.random.Generator, corners: np.ndarray | None = None) -> "Scenes":
+    def of(
+        cls, grid: Grid, objects: np.ndarray, rng: np.random.Generator, corners: np.ndarray | None = None
+    ) -> "Scenes":
         """With fresh noise, and in fresh places unless they are given."""
         corners = grid.place(rng, len(objects), objects.shape[1] == 4) if corners is None else corners
         return cls(grid, objects, corners, rng.integers(0, 2**63, len(objects)))
@@ -90,7 +92,9 @@ class Scenes:
         grid, objects, corners = self.grid, self.objects[indices].astype(np.int32), self.corners[indices]
         images = np.ones((len(indices), grid.image_size, grid.image_size, 3), np.float32)
         owners, masks = np.zeros(images.shape[:3], np.uint8), shape_masks(grid.side)
-        for image, owner, features, cells, seed in zip(images, owners, objects, corners, self.seeds[indices], strict=True):
+        for image, owner, features, cells, seed in zip(
+            images, owners, objects, corners, self.seeds[indices], strict=True
+        ):
             rng = np.random.default_rng(seed)
             places = cells * grid.patch_size + rng.integers(0, grid.cell // 4 + 1, cells.shape)
             noise = rng.standard_normal((len(cells), grid.side, grid.side, 3), np.float32)

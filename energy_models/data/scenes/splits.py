@@ -40,7 +40,9 @@ def open_scenes(
             and "new_both".
     """
     if pairs not in (1, 2) or count % 4 or not 0 < count <= MAX_SCENES:
-        raise InputError(f"pairs must be 1 or 2, and the scenes a multiple of 4 up to {MAX_SCENES:,}; got {pairs}, {count}")
+        raise InputError(
+            f"pairs must be 1 or 2, and the scenes a multiple of 4 up to {MAX_SCENES:,}; got {pairs}, {count}"
+        )
     grid, own = Grid(image_size, patch_size, span), "seen" if compositional else "all"
     sets = dict.fromkeys(("train", "validation", "test"), own)
     sets |= {name: name for name in ("compositional",) * compositional + UNFAMILIAR}

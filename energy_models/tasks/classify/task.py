@@ -214,13 +214,13 @@ class SortOfClevr(Classifying):
 
 class _Relabelled:
     def __init__(self, source: Any, numbers: np.ndarray) -> None:
-        self.source, self.numbers = source, numbers
+        self.original, self.numbers = source, numbers
 
     def __len__(self) -> int:
-        return len(self.source)
+        return len(self.original)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        example = self.source[index]
+        example = self.original[index]
         return {**example, "label": self.numbers[example["label"]]}
 
 

@@ -1,0 +1,157 @@
+"""`analyse`, `diagnose` and `treat`: what is done with a finished run of an image classifier."""
+
+import dataclasses
+import io
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from energy_models.data import Dataset, take
+from energy_models.data.masks import has_files, open_masks
+from energy_models.errors import InputError
+from energy_models.runs.fitting import fit
+from energy_models.runs.reporting import add_to_report
+from energy_models.runs.run import Run, load
+from energy_models.tasks.classify.task import Classify
+from energy_models.tasks.comparing.figures import of_stages
+from energy_models.tasks.comparing.stages import find_stages
+from energy_models.tasks.comparing.task import Comparing
+from energy_models.tasks.doctor.diagnosis import Diagnosis
+from energy_models.tasks.doctor.figures import of_diagnosis
+from energy_models.tasks.doctor.treatment import Treat
+from energy_models.tasks.images import as_images
+from energy_models.training.folder import RunFolder
+from energy_models.training.report import Table
+from energy_models.training.task import task_name
+
+Path = str | os.PathLike[str]
+
+
+def analyse(run: Run | Path, *, layers: Sequence[int] = (), pairs: int = 500, epochs: int = 10) -> dict[str, Any]:
+    """Find where a model of `same-different` or `rmts` sees objects and compares them, and add that to its report.
+
+    Args:
+        run: A finished run, or its folder. With several seeds, the first is analysed.
+        layers: Probe and edit the tokens after this many layers. The default is up to four, evenly spaced.
+        pairs: Counterfactual pairs for the alignment search. The probes get four times as many scenes.
+        epochs: Of the alignment search; 0 leaves it out.
+
+    Returns:
+        The content of the run's `analysis.json`.
+    """
+    run = _finished(run, Comparing, "analyse is for same-different and rmts, whose objects are known; try diagnose")
+    task: Any = run.task
+    depth = run.model.depth
+    layers = sorted(set(layers)) or np.unique(np.linspace(min(1, depth - 1), depth - 1, 4).round()).astype(int).tolist()
+    if not 0 <= layers[0] <= layers[-1] <= depth or not 4 <= pairs <= 20_000 or epochs < 0:
+        raise InputError(f"layers must be from 0 to {depth}, pairs from 4 to 20,000, and epochs at least 0.")
+    found = find_stages(run.model, run._open(None), layers, pairs, epochs, task.model.ablation != "no-self-attention")
+    add_to_report(run._folder, "analysis", found, [], of_stages(found, _unit(task)))
+    return found
+
+
+def diagnose(
+    run: Run | Path, data: Any = None, *, masks: Path | None = None, foreground: Sequence[int] = ()
+) -> dict[str, Any]:
+    """Find what a model of `classify` attends to and which units it uses, and add that to its report.
+
+    Args:
+        run: A finished run, or its folder. Scores are means over its seeds, and pictures are the first seed's.
+        data: A path or source, as for `fit`. The default is the run's own.
+        masks: A folder or archive of foreground masks for some of the images, named as they are.
+        foreground: The masks' values that mean foreground, if they have more than black and white.
+
+    Returns:
+        The content of the run's `diagnosis.json`: "scores" by layer, and the images "to_mask".
+    """
+    run = _finished(run, Classify, "diagnose is for runs of classify")
+    task, facts = run.task, run._manifest.facts
+    dataset, classes = task.conform(run._open(data), facts), facts["classes"]
+    if "label" not in take(dataset.splits["train"], np.arange(1)):
+        raise InputError("a diagnosis needs a label for each image, and the train split has none")
+    if dataset.digest != run._manifest.digest:
+        task = dataclasses.replace(task, train_size=None)  # type: ignore[call-arg]
+    drawn = {} if masks is None else open_masks(masks, dataset, foreground)
+    folds = Classify.split(task, dataset)  # type: ignore[arg-type]
+    found = [
+        Diagnosis.of(model, dataset, fold, drawn, len(classes)) for model, fold in zip(run.models, folds, strict=True)
+    ]
+
+    by_seed = {name: np.stack([one.scores[name] for one in found]) for name in found[0].scores}
+    scores = {name: values.mean(0) for name, values in by_seed.items()}
+    scores |= {f"{name}_std": values.std(0, ddof=1) for name, values in by_seed.items() if len(found) > 1}
+    worst = found[0].to_mask(dataset, drawn)
+    listed = {row["image"]: {"class": classes[row["label"]], "probability": row["confidence"]} for row in worst}
+    title = "The images most worth a mask"
+    if not has_files(dataset) and _export(run._folder, dataset, worst):
+        title += ", saved in to_mask/"
+    rows = {
+        f"{_unit(task)} {n + 1}": {name: values[n] for name, values in scores.items()} for n in range(run.model.depth)
+    }
+    content = {
+        "masks": sum(map(len, drawn.values())),
+        "scores": {n: v.tolist() for n, v in scores.items()},
+        "to_mask": listed,
+    }
+    figures = of_diagnosis(run.model, found[0], scores, classes, _unit(task))
+    add_to_report(run._folder, "diagnosis", content, [Table("In numbers", rows), Table(title, listed)], figures)
+    return content
+
+
+def treat(run: Run | Path, data: Any = None, *, out: Path, **settings: Any) -> Run:
+    """Train a model of `classify` further with Transformer Doctor's penalties, and a control without them.
+
+    Args:
+        run: A finished run, or its folder. It is not changed.
+        data: The run's own data, if it has moved or was passed from Python.
+        out: The new run's folder. Its results have the baselines "base" and "control". The same call resumes.
+        **settings: Such as `masks`, `foreground`, `penalty` and `steps`: see `energy-models treat --help`.
+    """
+    return carry_out(dataclasses.replace(treatment_of(run), **settings), data, out)
+
+
+def treatment_of(run: Run | Path) -> Treat:
+    """The default treatment."""
+    run = _finished(run, Classify, "treat is for runs of classify")
+    return Treat.after(run.task, os.fspath(run.path))  # type: ignore[arg-type]
+
+
+def carry_out(task: Treat, data: Any, out: Path) -> Run:
+    """Fit a treatment, outside the run that it starts from."""
+    base = RunFolder(task.start_from or "")
+    if f"{RunFolder(out).path}/".startswith(f"{base.path}/"):
+        raise InputError(f"{out}: is within the run to treat, which stays as it is. Choose another folder.")
+    if data is None and base.manifest().own_data:
+        raise InputError(f"{base.path}: was trained on data passed from Python, so pass that to em.treat as well.")
+    return fit(task, data, out=out)
+
+
+def _finished(run: Run | Path, kind: type, advice: str) -> Run:
+    run = run if isinstance(run, Run) else load(run)
+    if not isinstance(run.task, kind):
+        raise InputError(f"{run.path}: is a run of {task_name(run.task)}, and {advice}.")
+    if run.results is None:
+        raise InputError(f"{run.path}: has not finished training. The command that started it resumes it.")
+    return run
+
+
+def _unit(task: Any) -> str:
+    return "descent step" if task.model.kind == "et" else "layer"
+
+
+def _export(folder: RunFolder, data: Dataset, rows: Sequence[dict[str, Any]]) -> bool:
+    """Images from arrays have no files to draw on, so they get some."""
+    from PIL import Image
+
+    images = as_images(take(data.splits["train"], np.array([row["index"] for row in rows], int)))
+    if images.shape[2] == 1 or images.shape[3] not in (1, 3):
+        return False
+    for row, image in zip(rows, images, strict=True):
+        # An earlier copy may have been drawn on.
+        if not (folder.path / "to_mask" / row["image"]).exists():
+            buffer = io.BytesIO()
+            Image.fromarray(np.rint(255 * image.clip(0, 1)).astype(np.uint8).squeeze()).save(buffer, "PNG")
+            folder.write(f"to_mask/{row['image']}", buffer.getvalue())
+    return True

@@ -1,0 +1,34 @@
+"""All the analyses of a model that compares objects, layer by layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tqdm
+
+from energy_models import analysis
+from energy_models.data import Dataset
+from energy_models.data.batches import at_most
+from energy_models.data.scenes.objects import FEATURES
+from energy_models.nn import ImageClassifier
+
+_HEAD_SCENES = 500
+
+
+def find_stages(
+    model: ImageClassifier, scenes: Dataset, layers: Sequence[int], pairs: int, epochs: int, attends: bool
+) -> dict[str, Any]:
+    """Head scores in every layer, and in `layers` the probes and, unless `epochs` is 0, the alignment search."""
+    found: dict[str, Any] = {"layers": list(layers), "pairs": pairs, "epochs": epochs, "probes": []}
+    if attends:
+        found["heads"] = analysis.head_scores(model, at_most(scenes.splits["test"], _HEAD_SCENES))
+    for layer in tqdm.tqdm(layers, "analysing", unit="layer"):
+        probe = analysis.relation_probe(model, scenes, layer, examples=4 * pairs)._asdict()
+        found["probes"].append({name: value for name, value in probe.items() if name != "directions"})
+        for feature in FEATURES if epochs else ():
+            # Fewer steps than the paper's 625 get a higher rate.
+            rate = 1e-3 * max(625 * 16 / (pairs * epochs), 1) ** 0.5
+            basis, swaps, novel = analysis.alignment(
+                model, scenes, feature, layer, pairs=pairs, epochs=epochs, learning_rate=rate
+            )
+            found.setdefault(feature, []).append({"dimensions": basis.shape[1], "swaps": swaps, "novel": novel})
+    return found

@@ -1,0 +1,1 @@
+"""Transformer Doctor: the diagnosis of an image classifier, and its treatment."""

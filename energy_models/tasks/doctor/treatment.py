@@ -1,0 +1,183 @@
+"""The task behind `treat`: further training of a classifier, with a penalty."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from energy_models.analysis._activations import activations
+from energy_models.analysis._doctor import Form, sensitivities
+from energy_models.data import Dataset, take
+from energy_models.data.digests import Digest
+from energy_models.data.masks import open_masks
+from energy_models.errors import InputError
+from energy_models.nn import ImageClassifier
+from energy_models.tasks.classify.task import Classify
+from energy_models.tasks.doctor.confidence import Ranking, places_in, rules_of
+from energy_models.tasks.images import as_images
+from energy_models.training.folder import Manifest, RunFolder
+from energy_models.training.settings import require_range
+from energy_models.training.task import Facts, Fold, Scores, Task
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Treat(Classify):
+    """Train a classifier further with a penalty, beside a control that gets the same training without it."""
+
+    name = "treat"
+    curves = ("attention_penalty", "units_penalty")
+    _continues = True
+
+    penalty: Literal["auto", "attention", "units", "both", "none"] = "auto"
+    """On attention to the background, on units outside the class's rule, or one and then the other. Auto: all possible."""
+    masks: str | None = None
+    """A folder or archive of foreground masks for some training images, named as they are."""
+    foreground: tuple[int, ...] = ()
+    """The masks' values that mean foreground, if they have more than black and white."""
+    masked_share: float = 0.25
+    """Images with masks are repeated, for the control too, until they are this share of the training data."""
+    attention_weight: float = 1.0
+    """The weight of the penalty on attention."""
+    units_weight: float = 0.1
+    """The weight of the penalty on units."""
+    layer: int = -1
+    """The layer or descent step to treat, from 0. A negative number counts from the end."""
+    form: Form = "coherent"
+    """Our form of the penalties, the paper's equations, or the authors' released code. Each needs its own weights."""
+    threshold: float = 0.15
+    """How much a class's confident images must use a unit for it to be in the rule."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "attention_weight units_weight threshold", 0)
+        require_range(self, "masked_share", 0, 0.9)
+        if self.penalty in ("attention", "both") and self.masks is None:
+            raise InputError("the penalty on attention needs --masks; --penalty units needs none")
+
+    @classmethod
+    def after(cls, base: Classify, run: str) -> "Treat":
+        """The defaults for treating a run: its own settings, with a third of its steps at a quarter of its rate."""
+        kept = {field.name: getattr(base, field.name) for field in dataclasses.fields(Classify)}
+        steps = max(base.steps // 3, 2)
+        optimizer = dataclasses.replace(base.optimizer, learning_rate=base.optimizer.learning_rate / 4)
+        changed = {"steps": steps, "eval_every": max(steps // 4, 1), "optimizer": optimizer, "against": ()}
+        return cls(**kept | changed | {"start_from": run})
+
+    @property
+    def _stages(self) -> tuple[str, ...]:
+        auto = ("attention", "units") if self.masks else ("units",)
+        return {"auto": auto, "both": ("attention", "units"), "none": ()}.get(self.penalty, (self.penalty,))
+
+    def _base(self) -> Manifest:
+        if self.start_from is None:
+            raise InputError("a treatment starts from a run: use `energy-models treat RUN`")
+        return RunFolder(self.start_from).manifest()
+
+    def open_data(self, facts: Facts | None = None) -> Dataset:
+        return super().open_data(facts or self._base().facts)
+
+    def split(self, data: Dataset) -> Sequence[Fold]:
+        folds, masks = super().split(data), self.masks
+        if masks is None:
+            return folds
+        read = functools.cache(lambda: open_masks(masks, data, self.foreground)["train"])
+        root = data.splits["train"]
+        return [dataclasses.replace(fold, train=_Masked(fold.train, root, read, self.masked_share)) for fold in folds]
+
+    def describe(self, data: Dataset, fold: Fold) -> Facts:
+        base, digest = self._base(), Digest()
+        if data.digest != base.digest:  # or the test images could be ones that the run has trained on
+            raise InputError(f"{self.start_from}: was trained on other data than this, and is treated on its own.")
+        for index, mask in sorted(fold.train.masks.items()) if self.masks else ():
+            digest.add(index, mask.tobytes())
+        return base.facts | {"digests": {"masks": digest.text()}}
+
+    def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageClassifier:
+        model = super().build(facts, rngs)
+        if not -model.depth <= self.layer < model.depth:
+            raise InputError(f"layer must be from {-model.depth} to {model.depth - 1}, got {self.layer}")
+        if "attention" in self._stages and self.model.ablation == "no-self-attention":
+            raise InputError("this model has no attention to treat; use --penalty units")
+        hidden = facts.get("pretrained", {}).get("hidden", self.model.hidden)
+        return _with_rules(model, np.ones((len(facts["classes"]), hidden), bool))
+
+    def _starting_values(self, facts: Facts, fold: Fold, start: Any) -> Any:
+        classes = len(facts["classes"])
+        ranking = Ranking.of(start, fold.train.plain if self.masks else fold.train, classes)
+        (rules,) = rules_of(start, ranking, classes, (self.layer % start.depth,), self.form, self.threshold)
+        empty = [name for name, rule in zip(facts["classes"], rules, strict=True) if not rule.any()]
+        if empty and "units" in self._stages:
+            logger.warning("No unit is in the rule of %s. A lower --threshold admits more.", ", ".join(empty[:8]))
+        return _with_rules(start, rules)
+
+    def loss(self, model: Any, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
+        layer, stages = self.layer % model.depth, self._stages
+        logits, values = activations(model, as_images(batch), read=[("stream", layer)])
+        loss, metrics = self._task_loss(model, logits, batch)
+        frozen = nnx.clone(model)
+        frozen.eval()
+        (found,) = sensitivities(frozen, values["stream", layer], batch["label"], [layer], self.form, start=layer)
+        current = jnp.minimum(model.treated[...] // self.accumulate * len(stages) // self.steps, len(stages) - 1)
+        model.treated[...] += 1
+        for number, stage in enumerate(stages):
+            if stage == "attention":
+                penalty = found.attention_penalty(batch["mask"], model.patch_size)
+            else:
+                penalty = found.units_penalty(model.rules[...][batch["label"]]).mean()
+            metrics[f"{stage}_penalty"] = penalty
+            loss += (current == number) * getattr(self, f"{stage}_weight") * penalty
+        return loss, metrics
+
+    def baselines(self, fold: Fold, facts: Facts) -> Mapping[str, Scores]:
+        return {}
+
+    def rivals(self) -> Mapping[str, Task]:
+        return {"control": dataclasses.replace(self, penalty="none")} if self._stages else {}
+
+
+def _with_rules(model: Any, rules: np.ndarray) -> Any:
+    """The rules, and the count of batches that says which penalty's turn it is, are stored with the weights."""
+    model.rules, model.treated = nnx.Variable(jnp.asarray(rules)), nnx.Variable(jnp.zeros((), jnp.int32))
+    return model
+
+
+class _Masked:
+    """Training examples with a "mask" (H, W, 1), which is all ones where there is none. Scoring never reads the files."""
+
+    def __init__(self, plain: Any, root: Any, read: Callable[[], dict[int, np.ndarray]], share: float) -> None:
+        self.plain, self._root, self._read, self._share = plain, root, read, share
+
+    @functools.cached_property
+    def masks(self) -> dict[int, np.ndarray]:
+        found, places = self._read(), places_in(self._root, self.plain).tolist()
+        masks = {index: found[place] for index, place in enumerate(places) if place in found}
+        if not masks:
+            raise InputError("all the masks are of validation or test images, and treatment needs training images'.")
+        return masks
+
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        others = len(self.plain) - len(self.masks)
+        repeats = max(round(self._share / (1 - self._share) * others) - len(self.masks), 0)
+        return np.concatenate([np.arange(len(self.plain)), np.resize(list(self.masks), repeats)])
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {name: values[0] for name, values in self.take(np.array([index])).items()}
+
+    def take(self, indices: np.ndarray) -> dict[str, Any]:
+        batch = take(self.plain, self._order[indices])
+        blank = np.ones(as_images(batch).shape[1:3], bool)
+        masks = [self.masks.get(index, blank) for index in self._order[indices].tolist()]
+        return {**batch, "mask": np.stack(masks)[..., None].astype(np.float32)}

@@ -1,0 +1,52 @@
+"""Writes images whose background gives the class away in training, and says nothing in validation and testing.
+
+python train/planted_background.py FOLDER writes FOLDER/images, and FOLDER/masks for ten training images of each class.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+SIDE, OBJECT, MASKS = 32, 14, 10
+BACKGROUNDS = {"ring": (150, 90, 90), "cross": (90, 150, 90), "square": (90, 90, 150), "triangle": (140, 140, 70)}
+
+
+def shape(name: str, rng: np.random.Generator) -> np.ndarray:
+    """The object's pixels, somewhere in the image."""
+    picture = Image.new("1", (SIDE, SIDE))
+    pen, (left, top) = ImageDraw.Draw(picture), rng.integers(0, SIDE - OBJECT, 2).tolist()
+    right, bottom = left + OBJECT, top + OBJECT
+    if name == "ring":
+        pen.ellipse((left, top, right, bottom), outline=1, width=2)
+    elif name == "cross":
+        pen.line((left, top, right, bottom), fill=1, width=3)
+        pen.line((left, bottom, right, top), fill=1, width=3)
+    elif name == "square":
+        pen.rectangle((left, top, right, bottom), outline=1, width=2)
+    else:
+        pen.polygon((left, bottom, right, bottom, left + OBJECT // 2, top), fill=1)
+    return np.asarray(picture)
+
+
+def write(folder: Path, train: int = 500, held_out: int = 250) -> None:
+    """The counts are for each class. An object stands on a black tile, which is its mask."""
+    rng, colours = np.random.default_rng(0), list(BACKGROUNDS.values())
+    (folder / "masks").mkdir(parents=True)
+    for split, count in {"train": train, "validation": held_out, "test": held_out}.items():
+        for name, own in BACKGROUNDS.items():
+            (folder / "images" / split / name).mkdir(parents=True)
+            for number in range(count):
+                drawn = shape(name, rng)
+                tile = drawn.any(1, keepdims=True) & drawn.any(0)
+                background = (own if split == "train" else rng.choice(colours)) + rng.normal(0, 20, (SIDE, SIDE, 3))
+                image = np.where(tile[..., None], 255 * drawn[..., None], background.clip(0, 255))
+                file = f"{split}_{name}_{number}.png"
+                Image.fromarray(image.astype(np.uint8)).save(folder / "images" / split / name / file)
+                if split == "train" and number < MASKS:
+                    Image.fromarray(tile).save(folder / "masks" / file)
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
