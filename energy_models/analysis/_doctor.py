@@ -65,7 +65,7 @@ def sensitivities(
     form: Form = "coherent",
     start: int | None = None,
 ) -> list[Sensitivity]:
-    """For a frozen model. The gradients can be differentiated again. `inputs` and `start` are those of `activations`."""
+    """For a frozen model, with `inputs` and `start` as in `activations`. They can be differentiated again."""
     layers = list(layers)
     shapes = jax.eval_shape(lambda: activations(model, inputs, read=_SITES, start=start).values)
     zeros = {place: jnp.zeros(shape.shape, shape.dtype) for place, shape in shapes.items() if place[1] in layers}

@@ -57,7 +57,7 @@ def minimise(
     shape: tuple[int, int, int],
     key: Array,
 ) -> PyTree:
-    """Lower `loss(parameters, batch, progress, key)` for `shape` = (epochs, batches, rows). Progress goes from 0 to 1."""
+    """Lower `loss(parameters, batch, progress, key)` for `shape` = (epochs, batches, rows). Progress is 0 to 1."""
     count, (epochs, batches, size) = len(jax.tree.leaves(rows)[0]), shape
     orders = jax.vmap(lambda key: jax.random.permutation(key, count)[: batches * size])(jax.random.split(key, epochs))
 

@@ -25,7 +25,7 @@ def decode(content: bytes, name: str, foreground: Sequence[int]) -> Bool[np.ndar
     top = values.max()
     # Soft edges and JPEG's noise give many levels, most of them near the ends.
     soft = len(levels) > _FEW_LEVELS and np.mean((values < top / 4) | (values > 0.75 * top)) > 0.8
-    noisy = len(levels) > 2 and top > 200 and ((values < top / 16) | (values > 0.9 * top)).all() and image.mode != "P"
+    noisy = len(levels) > 3 and top > 200 and ((values < top / 16) | (values > 0.9 * top)).all() and image.mode != "P"
     if len(levels) == 1 or (len(levels) == 2 and values.min() == 0) or soft or noisy:
         return values > top / 2
     shown = ", ".join(f"{level:g}" for level in levels[:_FEW_LEVELS]) + ", ..." * (len(levels) > _FEW_LEVELS)
@@ -33,7 +33,7 @@ def decode(content: bytes, name: str, foreground: Sequence[int]) -> Bool[np.ndar
 
 
 def fitted(mask: Bool[np.ndarray, "H W"], frame: Sequence[int], size: Sequence[int]) -> Bool[np.ndarray, "h w"]:
-    """The part that the model sees, of a mask that covers an image of size `frame`: scaled to cover `size`, and cropped."""
+    """A mask over an image of size `frame`, scaled to cover `size` and cropped as that image was."""
     from PIL import Image
 
     scales = np.divide(size, frame)

@@ -166,7 +166,7 @@ class ImageClassifier(nnx.Module):
             )
         pixels = (images - jnp.asarray(self.mean)) / jnp.asarray(self.std)
         parts = [self.encoder(jax.vmap(patchify, (0, None))(pixels, self.patch_size))]
-        if self.question_encoder is not None:
+        if self.question_encoder is not None and questions is not None:
             parts.insert(0, self.question_encoder(questions)[:, None])
         if self.cls_token is not None:
             parts.insert(0, jnp.broadcast_to(self.cls_token[...], (count, 1, self.body.dim)))

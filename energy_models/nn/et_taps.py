@@ -1,5 +1,7 @@
 """One step of an Energy Transformer, opened up like a layer of a ViT."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -33,7 +35,7 @@ def tapped_step(block: ETBlock, x: Float[Array, "B N D"], tap: Tap) -> Float[Arr
             energy -= jnp.sum(held["units"] * (g @ block.memories[...].T))
         return energy
 
-    def step(x: Array, *args: Array) -> Array:
+    def step(x: Array, *args: Any) -> Array:
         return descend(linearised, x, steps=1, step=block.step, args=args, activation=block.norm, recompute=False).state
 
     return jax.vmap(step)(x, g, held)

@@ -28,7 +28,7 @@ def open_scenes(
     """Scenes after Lepori et al. (2024). Is one pair of objects the same, or do two pairs have the same relation?
 
     An example has "image", "label", and for each of its K objects "shape", "colour" and "patches" (K, span²), the
-    numbers of its patches row by row. "owners" (H, W) is k + 1 on object k's pixels. Objects 2 and 3 are at the top left.
+    numbers of its patches row by row. "owners" (H, W) is k + 1 on object k's pixels.
 
     Args:
         pairs: 1 for same or different, 2 for match-to-sample.

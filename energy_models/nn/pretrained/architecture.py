@@ -17,11 +17,11 @@ MAX_PARAMETERS, MAX_DEPTH = 2 * 10**9, 256
 _FAMILIES = {"vit": "vit", "vit_mae": "mae", "dinov2": "dinov2", "clip": "clip", "clip_vision_model": "clip"}
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "tanh_gelu", "gelu_pytorch_tanh": "tanh_gelu", "quick_gelu": "quick_gelu"}
 # A configuration may leave out what equals these defaults of the transformers library.
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     **{"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 12, "intermediate_size": 3072},
     **{"patch_size": 16, "num_channels": 3, "layer_norm_eps": 1e-12, "hidden_act": "gelu", "mlp_ratio": 4},
 }
-_OWN_DEFAULTS = {
+_OWN_DEFAULTS: dict[str, dict[str, Any]] = {
     "dinov2": {"patch_size": 14, "layer_norm_eps": 1e-6},
     "clip": {"patch_size": 32, "layer_norm_eps": 1e-5, "hidden_act": "quick_gelu"},
 }

@@ -51,7 +51,7 @@ class Checkpoint:
             if not shards or not isinstance(shards, dict):
                 raise InputError(f"{self.name}: has no {_WEIGHTS}. Pickles such as pytorch_model.bin are never loaded.")
             names = sorted({Path(str(shard)).name for shard in shards.values()})
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for name in names:
             path = self._find(name, required=True)
             with self._reading(name), safetensors.safe_open(str(path), "numpy") as file:

@@ -64,7 +64,8 @@ class Preprocessing:
         rows, columns = self.crop or (height, width)
         top, left = (height - rows) // 2, (width - columns) // 2
         box = (left, top, left + columns, top + rows)
-        return np.dstack([plane.resize((width, height), self.resample).crop(box) for plane in planes]) / np.float32(255)
+        cut = [np.asarray(plane.resize((width, height), self.resample).crop(box)) for plane in planes]
+        return np.dstack(cut) / np.float32(255)
 
 
 def _sides(size: Any) -> tuple[int, int]:

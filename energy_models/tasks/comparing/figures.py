@@ -83,7 +83,7 @@ def of_stages(found: Mapping[str, Any], unit: str) -> dict[str, Figure]:
 
 def _heads(shares: Mapping[str, np.ndarray], unit: str) -> Figure:
     caption = (
-        f"Where an object's tokens send their attention. Left: for each target, the head that sends it most in each {unit}. "
+        "Where an object's tokens send their attention. Left: for each target, the head that sends it most. "
         "Right: each head's share that leaves the object. A model with two stages looks within objects first."
     )
     figure, own = captioned(caption, 11, 3.6), np.asarray(shares["own_object"])

@@ -26,7 +26,7 @@ def first_stage(depth: int) -> int:
 
 def stages(depth: int, pairs: int) -> dict[int, str]:
     """Where each layer is to send an object's attention, with the paper's layers rescaled to this depth."""
-    targets, start = {}, first_stage(depth)
+    targets, start = dict[int, str](), first_stage(depth)
     for name, end in list(_STAGE_ENDS.items())[: 1 + pairs]:
         layers = range(start, max(round(end * depth / 12), start + 1))
         targets, start = targets | dict.fromkeys(layers, name), layers.stop

@@ -54,7 +54,7 @@ class Comparing(Classifying):
     disentangle: float = 0.0
     """The weight of a loss that asks early tokens to hold shape and colour apart. The paper's is 1."""
     pipeline: float = 0.0
-    """The weight of a loss that sends attention within objects, then within pairs, then between them. The paper's is 1."""
+    """The weight of a loss that sends attention within objects, then within pairs, then between them. Likewise."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

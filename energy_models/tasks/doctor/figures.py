@@ -65,7 +65,7 @@ def _pictures(model: ImageClassifier, diagnosis: Diagnosis, classes: Sequence[st
     ranking = diagnosis.ranking
     ends = [[np.resize(places, _EACH) for places in ranking.extremes(most=most)[:_CLASSES]] for most in (True, False)]
     source = Subset(ranking.source, np.ravel(ends))
-    images = as_images(take(source, np.arange(len(source))))
+    images = np.asarray(as_images(take(source, np.arange(len(source)))))
     if images.shape[2] == 1 or images.shape[3] not in (1, 3):
         return {}
     names = [classes[ranking.labels[places[0]]] for places in ends[0]]

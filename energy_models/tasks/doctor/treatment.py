@@ -38,7 +38,7 @@ class Treat(Classify):
     _continues = True
 
     penalty: Literal["auto", "attention", "units", "both", "none"] = "auto"
-    """On attention to the background, on units outside the class's rule, or one and then the other. Auto: all possible."""
+    """On attention to the background, on units outside the class's rule, or both in turn. Auto needs no masks."""
     masks: str | None = None
     """A folder or archive of foreground masks for some training images, named as they are."""
     foreground: tuple[int, ...] = ()
@@ -69,7 +69,12 @@ class Treat(Classify):
         kept = {field.name: getattr(base, field.name) for field in dataclasses.fields(Classify)}
         steps = max(base.steps // 3, 2)
         optimizer = dataclasses.replace(base.optimizer, learning_rate=base.optimizer.learning_rate / 4)
-        changed = {"steps": steps, "eval_every": max(steps // 4, 1), "optimizer": optimizer, "against": ()}
+        changed: dict[str, Any] = {
+            "steps": steps,
+            "eval_every": max(steps // 4, 1),
+            "optimizer": optimizer,
+            "against": (),
+        }
         return cls(**kept | changed | {"start_from": run})
 
     @property
@@ -151,7 +156,7 @@ def _with_rules(model: Any, rules: np.ndarray) -> Any:
 
 
 class _Masked:
-    """Training examples with a "mask" (H, W, 1), which is all ones where there is none. Scoring never reads the files."""
+    """Training examples with a "mask" (H, W, 1), all ones where there is none. Masks are read on first use."""
 
     def __init__(self, plain: Any, root: Any, read: Callable[[], dict[int, np.ndarray]], share: float) -> None:
         self.plain, self._root, self._read, self._share = plain, root, read, share
