@@ -15,8 +15,13 @@ BODIES = {
     ),
     "et": lambda rngs: et(rngs),
     "et-options": lambda rngs: et(rngs, memory="gelu", relative=True, self_attention=False, learn_beta=True),
-    "et-ablated": lambda rngs: et(rngs, memory="logsumexp", key_term=False, terms={"own": lambda g: jnp.sum(g**4)}),
+    "et-ablated": lambda rngs: et(rngs, memory="logsumexp", key_term=False, terms={"own": Quartic()}),
 }
+
+
+class Quartic(nnx.Module):
+    def __call__(self, g):
+        return jnp.sum(g**4)
 
 
 def et(rngs, **options):

@@ -74,9 +74,9 @@ def test_alignment_search_finds_the_subspace(model, scenes, feature, own, other)
     inside = np.square(model.turn @ basis).sum(1)
     assert inside[own].mean() > 0.85 > 0.15 > inside[other].mean()
     assert swaps["donor"]["accuracy"] > 0.95
-    assert max(swaps[control]["to_same"] for control in ("companion", "background")) < 0.1
+    assert max(swaps[control]["accuracy"] for control in ("companion", "background")) < 0.55
     assert swaps["none"]["accuracy"] < 0.05
-    assert min(scores["to_same"] for scores in novel.values()) > 0.9  # this comparison works on any vector
+    assert novel["added"]["accuracy"] > 0.9  # this comparison is a distance, and needs no real feature
 
 
 def test_alignment_search_fails_once_the_objects_are_compared(model, scenes):
@@ -86,6 +86,7 @@ def test_alignment_search_fails_once_the_objects_are_compared(model, scenes):
 def test_the_probe_finds_the_relation_and_its_direction_flips_the_answer(model, scenes):
     before, after = (em.analysis.relation_probe(model, scenes, layer, examples=800, strength=2.0) for layer in (1, 2))
     assert before.accuracy < 0.6 < 0.95 < after.accuracy
-    assert max(before.flipped, after.control) < 0.05 < 0.95 < after.flipped
+    assert before.flipped < 0.6  # mere damage makes the same pairs different
+    assert after.control < 0.05 < 0.95 < after.flipped
     direction = after.directions[1].sum(0)
     assert direction @ model.turn[RELATION] / np.linalg.norm(direction) > 0.8

@@ -41,7 +41,7 @@ def test_a_planted_fault_is_found_and_treated(planted, tmp_path, capsys):
         contents(planted / "run"),
         ["treat", run, "--masks", str(masks), "--out", str(tmp_path / "new")],
     )
-    assert main([*command, "--steps", "60"]) == 0
+    assert main([*command, "--steps", "60", "--optimizer.learning-rate", "0.01"]) == 0
     treated = em.load(tmp_path / "new")
     assert contents(planted / "run") == untouched
     assert treated.results["baselines"]["base"] == em.load(run).results["test"]

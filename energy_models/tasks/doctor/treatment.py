@@ -60,8 +60,6 @@ class Treat(Classify):
         super().__post_init__()
         require_range(self, "attention_weight units_weight threshold", 0)
         require_range(self, "masked_share", 0, 0.9)
-        if self.penalty in ("attention", "both") and self.masks is None:
-            raise InputError("the penalty on attention needs --masks; --penalty units needs none")
 
     @classmethod
     def after(cls, base: Classify, run: str) -> "Treat":
@@ -91,6 +89,8 @@ class Treat(Classify):
         return super().open_data(facts or self._base().facts)
 
     def split(self, data: Dataset) -> Sequence[Fold]:
+        if self.penalty in ("attention", "both") and self.masks is None:
+            raise InputError("the penalty on attention needs --masks; --penalty units needs none")
         folds, masks = super().split(data), self.masks
         if masks is None:
             return folds
