@@ -16,7 +16,7 @@ from energy_models.tasks import BUILT_IN
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Exits with 2 for a mistake in the input, and with 1 if training fails."""
     parser = _parser()
-    options, rest = parser.parse_known_args(_with_task(list(sys.argv[1:] if argv is None else argv)))
+    options, rest = parser.parse_known_args(_with_run(_with_task(list(sys.argv[1:] if argv is None else argv))))
     if rest and options.command not in (_train, _curve, _treat):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.settings = rest
@@ -38,6 +38,18 @@ def _with_task(argv: list[str]) -> list[str]:
     named = any(word in BUILT_IN and not takes_value(before) for before, word in itertools.pairwise(argv))
     omitted = argv[:1] in (["train"], ["curve"]) and "".join(argv[1:2]).startswith("-") and not named
     return [argv[0], "", *argv[1:]] if omitted else argv
+
+
+def _with_run(argv: list[str]) -> list[str]:
+    """Bring forward a run that follows flags, where argparse would take a flag's value for it, or it for a value."""
+    if argv[:1] in (["analyse"], ["diagnose"], ["treat"]) and "".join(argv[1:2]).startswith("-"):
+        for at, (before, word) in enumerate(itertools.pairwise(argv), 1):
+            is_value = (
+                word.startswith("-") or word.isdecimal() or re.fullmatch(r"--(?!(no-)?tensorboard$)[^=]+", before)
+            )
+            if not is_value:
+                return [argv[0], word, *argv[1:at], *argv[at + 1 :]]
+    return argv
 
 
 def _parser() -> argparse.ArgumentParser:

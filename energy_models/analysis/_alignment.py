@@ -56,7 +56,7 @@ def alignment(
         b' = b + ((s − b) R ⊙ μ) Rᵀ
 
     The model is frozen, and runs from cached tokens. The control "companion" is a second search, with the tokens of the
-    donor's partner, and should not beat a half. "background" puts random empty patches into the subspace that was
+    donor's partner, and should not beat a half. "background" puts any empty patches into the subspace that was
     found. Last, both objects of a pair get made-up vectors there: the same one, or two different ones.
 
     Args:
@@ -89,7 +89,7 @@ def alignment(
         return {name: float(half.mean()) for name, half in halves.items()}
 
     basis = search("donor")
-    bases = {"donor": basis, "companion": search("companion"), "background": basis, "none": basis[:, :0]}
+    bases = dict.fromkeys(test.sources, basis) | {"companion": search("companion"), "none": basis[:, :0]}
     swaps = {name: score(found, test.sources.get(name, test.sources["donor"])) for name, found in bases.items()}
     one, two = (_made_up(train.sources["donor"], basis, rng) for _ in range(2))
     novel = {kind: score(basis, one[kind], np.where(test.to_same[:, None, None], one[kind], two[kind])) for kind in one}
@@ -106,8 +106,9 @@ def _pairs(model: Layered, like: Any, feature: str, layer: int, count: int, rng:
     places = {
         "donor": donors[rows, drawn.donor],
         "companion": donors[rows, drawn.donor ^ 1],
-        "background": np.argsort(-rng.random(empty.shape) * empty)[:, : donors.shape[2]],
     }
+    if empty[0].sum() >= donors.shape[2]:
+        places["background"] = np.argsort(-rng.random(empty.shape) * empty)[:, : donors.shape[2]]
     sources = {name: tokens_at(source, at) for name, at in places.items()}
     edited, partner = objects[rows, drawn.edited], objects[rows, drawn.edited ^ 1]
     return _Pairs(base, edited, partner, sources, drawn.target, drawn.to_same)

@@ -13,6 +13,7 @@ from energy_models.analysis._activations import Place, activations
 from energy_models.nn.taps import Layered, Site
 
 Form = Literal["coherent", "paper", "released"]
+THRESHOLD = 0.15
 _SITES: tuple[Site, ...] = ("attention", "preactivation", "units")
 _VOTES, _OF = 3, 10
 
@@ -27,6 +28,8 @@ class Sensitivity:
     values: dict[Site, Array]
     gradients: dict[Site, Array]
     form: Form
+    tokens: slice
+    """Those that the forms "paper" and "released" constrain: the class token, in a model that has one."""
 
     def attention(self) -> Float[Array, "B N"]:
         """Σ_i â_ij for each key j, with â = mean over heads of [G]₊ a."""
@@ -42,14 +45,14 @@ class Sensitivity:
         return self.on_background(patch_foreground(masks, patch_size)).sum() / jnp.maximum(annotated, 1)
 
     def units(self) -> Float[Array, "B M"]:
-        """Each unit's use: Σ_tokens [G]₊ [z]₊. The "paper" has [G]₊ z at token 0, and "released" [G_u]₊ there."""
+        """Each unit's use: Σ_tokens [G]₊ [z]₊. The "paper" has [G]₊ z over `tokens`, and "released" [G_u]₊."""
         if self.form == "released":
-            return jax.nn.relu(self.gradients["preactivation"][:, 0])
+            return jax.nn.relu(self.gradients["preactivation"][:, self.tokens]).sum(1)
         pull, z = jax.nn.relu(self.gradients["units"]), self.values["units"]
-        return (pull * z)[:, 0] if self.form == "paper" else (pull * jax.nn.relu(z)).sum(1)
+        return (pull * z)[:, self.tokens].sum(1) if self.form == "paper" else (pull * jax.nn.relu(z)).sum(1)
 
     def evidence(self) -> Float[Array, "B M"]:
-        """What `class_rules` takes: the units' use, but over all tokens in the form "released"."""
+        """What `class_rules` takes: the units' use, but over every token in the form "released"."""
         return jax.nn.relu(self.gradients["preactivation"]).sum(1) if self.form == "released" else self.units()
 
     def units_penalty(self, rules: Bool[Array, "B M"]) -> Float[Array, " B"]:
@@ -81,7 +84,8 @@ def sensitivities(
     def of(found: dict[Place, Array], layer: int) -> dict[Site, Array]:
         return {site: value for (site, at), value in found.items() if at == layer}
 
-    return [Sensitivity(of(values, layer), of(gradients, layer), form) for layer in layers]
+    tokens = slice(1 if shapes["units", layers[0]].shape[1] > model.patches else None)
+    return [Sensitivity(of(values, layer), of(gradients, layer), form, tokens) for layer in layers]
 
 
 def class_rules(

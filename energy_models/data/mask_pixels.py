@@ -1,35 +1,48 @@
 """Which pixels of one mask file are foreground."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import scipy.ndimage
 from jaxtyping import Bool
 
 from energy_models.data import decoding, limits
 from energy_models.errors import InputError
 
-_FEW_LEVELS = 8
+_FEW_LEVELS, _EDGE_PIXELS = 8, 17
 
 
 def decode(content: bytes, name: str, foreground: Sequence[int]) -> Bool[np.ndarray, "H W"]:
-    """The pixels with the named grey levels or palette indices. If none are named: opaque, or else bright on black."""
+    """The pixels with the named levels or palette indices. If none are named: opaque, or else bright on black."""
     with limits.reading(name, "mask"):
         image = decoding.open_upright(content, name)
-        plain = image.mode in ("L", "P") or image.mode.startswith(("I", "F"))
-        if foreground:
-            return np.isin(np.asarray(image if plain else image.convert("L")), foreground)
-        if image.has_transparency_data and (alpha := np.asarray(image.convert("RGBA"))[..., 3]).min() == 0:
-            return alpha > alpha.max() / 2
-        values = np.asarray(image) if plain and image.mode != "P" else np.asarray(image.convert("RGB")).max(-1)
-        levels = np.unique(np.asarray(image) if plain else values)
+        plain = image.mode in ("1", "L", "P") or image.mode.startswith(("I", "F"))
+        shown = np.asarray(image) * 1 if plain and image.mode != "P" else np.asarray(image.convert("RGB")).max(-1)
+        values = np.asarray(image) if image.mode == "P" else shown
+        alpha: Any = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else 255
+    levels, top = np.unique(values), shown.max()
+    # Soft edges and JPEG's noise: many levels, of which the low ones are faint or lie beside bright pixels.
+    soft = len(levels) > _FEW_LEVELS and top > 100 and _is_two_toned(shown, lossy=content.startswith(b"\xff\xd8"))
+    if foreground and not soft:
+        return np.isin(values, foreground) if np.isin(levels, foreground).any() else np.isin(shown, foreground)
+    opaque = alpha > np.max(alpha) / 2
+    if np.min(alpha) == 0 and opaque.any() and np.ptp(shown[opaque]) < 128:
+        return opaque
+    if soft or (len(levels) <= 2 and shown.min() == 0) or (len(levels) == 1 and (top == 255 or image.mode == "1")):
+        return (shown > top / 2) & opaque
+    listed = ", ".join(f"{level:g}" for level in levels[:_FEW_LEVELS]) + ", ..." * (len(levels) > _FEW_LEVELS)
+    raise InputError(f"{name}: has the values {listed}. Say which are the foreground, as in --foreground 1 3.")
+
+
+def _is_two_toned(values: np.ndarray, lossy: bool) -> bool:
     top = values.max()
-    # Soft edges and JPEG's noise give many levels, most of them near the ends.
-    soft = len(levels) > _FEW_LEVELS and np.mean((values < top / 4) | (values > 0.75 * top)) > 0.8
-    noisy = len(levels) > 3 and top > 200 and ((values < top / 16) | (values > 0.9 * top)).all() and image.mode != "P"
-    if len(levels) == 1 or (len(levels) == 2 and values.min() == 0) or soft or noisy:
-        return values > top / 2
-    shown = ", ".join(f"{level:g}" for level in levels[:_FEW_LEVELS]) + ", ..." * (len(levels) > _FEW_LEVELS)
-    raise InputError(f"{name}: has the values {shown}. Say which are the foreground, as in --foreground 1 3.")
+    bright = values > top / 2
+    edge = scipy.ndimage.maximum_filter(bright, _EDGE_PIXELS) & scipy.ndimage.maximum_filter(~bright, _EDGE_PIXELS)
+    flat = (values <= lossy * top / 16) | (values > 0.9 * top)
+    # A blur passes through the middle tones, which small labels inside a white border do not.
+    graded = lossy or ((values > top / 4) & (values < 0.75 * top)).any()
+    return bool(graded and (flat | edge).all() and flat.mean() > 0.5)
 
 
 def fitted(mask: Bool[np.ndarray, "H W"], frame: Sequence[int], size: Sequence[int]) -> Bool[np.ndarray, "h w"]:

@@ -16,7 +16,7 @@ from energy_models.data.archives import open_archive
 from energy_models.data.blobs import decompressed, open_blob
 from energy_models.data.files import Files, Folder, normalised
 from energy_models.data.folders import find_images
-from energy_models.data.source import Dataset
+from energy_models.data.source import Dataset, take
 from energy_models.errors import InputError
 
 Masks = dict[str, dict[int, Bool[np.ndarray, "H W"]]]
@@ -44,27 +44,38 @@ def open_masks(source: str | os.PathLike[str], data: Dataset, foreground: Sequen
     found = [index for index in found if "annotations/trimaps/" in files.paths[index]] or found  # the Oxford pets
     if not found:
         raise InputError(f"{files.name}: holds no masks, which are image files.")
-    limits.check_count(files.name, len(found), limits.MAX_FEATURE_BYTES // (data.shape[0] * data.shape[1]), "masks")
+    first = take(data.splits["train"], np.arange(1))
+    if "image" not in first:
+        raise InputError(f"{files.name}: masks are for images, and this data holds tokens.")
+    size = first["image"].shape[1:3]
+    limits.check_count(files.name, len(found), limits.MAX_FEATURE_BYTES // (size[0] * size[1]), "masks")
     images = defaultdict(list)
     for split, examples in data.splits.items():
         for index in range(len(examples)):
             *folders, stem = _parts(image_name(data, split, index))
             images[stem].append((folders, split, index))
+    telling = {name.casefold() for name in (*data.classes, *data.splits)} & {
+        folder for namesakes in images.values() for folders, *_ in namesakes for folder in folders
+    }
 
     taken: dict[tuple[str, int], str] = {}
     problems = defaultdict(list)
     for file in found:
-        name, image = files.describe(file), _match(files, file, images, data)
+        name, image = files.describe(file), _match(files, file, images, telling, data)
         if image is None:
             problems["belong to no image, and are left out"].append(files.paths[file])
             continue
         if taken.setdefault(image, name) != name:
             raise InputError(f"{name}: and {taken[image]} are both masks of {image_name(data, *image)}. Remove one.")
         drawn = mask_pixels.decode(files.read(file, limits.MAX_IMAGE_BYTES), name, foreground)
-        frame = _size(data, *image) or drawn.shape
-        if abs(np.log(drawn.shape[0] * frame[1] / (drawn.shape[1] * frame[0]))) > 0.05:
-            problems["have other proportions than their images, and are stretched to fit"].append(files.paths[file])
-        mask = mask_pixels.fitted(drawn, frame, data.shape[:2])
+        frame = _size(data, *image)
+        height, width = frame or size
+        if abs(np.log(drawn.shape[0] * width / (drawn.shape[1] * height))) > 0.05:
+            how = "stretched" if frame else "cropped"
+            problems[f"have other proportions than their images, and are {how} to fit"].append(files.paths[file])
+        if np.concatenate([drawn[0], drawn[-1], drawn[:, 0], drawn[:, -1]]).mean() > 0.95:
+            problems["are foreground all around their border, and may be inverted"].append(files.paths[file])
+        mask = mask_pixels.fitted(drawn, frame or drawn.shape, size)
         if mask.any():
             masks[image[0]][image[1]] = mask
         else:
@@ -98,10 +109,16 @@ def _parts(path: str) -> list[str]:
     return [*folders, name]
 
 
-def _match(files: Files, file: int, images: dict[str, list[Any]], data: Dataset) -> tuple[str, int] | None:
-    """The image of the same name. Among several, the one that shares the most folders' names with the mask."""
+def _match(
+    files: Files, file: int, images: dict[str, list[Any]], telling: set[str], data: Dataset
+) -> tuple[str, int] | None:
+    """The image of the same name. Among several, the one that shares the most folders' names with the mask.
+
+    A mask in a folder named as a class or split, `telling`, belongs only to an image there.
+    """
     *folders, stem = _parts(files.paths[file])
     namesakes = images.get(stem) or images.get(_parts(_TAG.sub("", stem))[-1], [])
+    namesakes = [image for image in namesakes if telling.intersection(folders) <= set(image[0])]
     shared = [len(set(folders) & set(own)) for own, *_ in namesakes]
     best = [(split, index) for (_, split, index), count in zip(namesakes, shared, strict=True) if count == max(shared)]
     if len(best) > 1:

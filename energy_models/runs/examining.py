@@ -15,11 +15,11 @@ from energy_models.runs.fitting import fit
 from energy_models.runs.reporting import add_to_report
 from energy_models.runs.run import Run, load
 from energy_models.tasks.classify.task import Classify
-from energy_models.tasks.comparing.figures import of_stages
+from energy_models.tasks.comparing.figures import of_stages, swap_tables
 from energy_models.tasks.comparing.stages import find_stages
 from energy_models.tasks.comparing.task import Comparing
 from energy_models.tasks.doctor.diagnosis import Diagnosis
-from energy_models.tasks.doctor.figures import of_diagnosis
+from energy_models.tasks.doctor.figures import in_numbers, of_diagnosis
 from energy_models.tasks.doctor.treatment import Treat
 from energy_models.tasks.images import as_images
 from energy_models.training.folder import RunFolder
@@ -48,7 +48,7 @@ def analyse(run: Run | Path, *, layers: Sequence[int] = (), pairs: int = 500, ep
     if not 0 <= layers[0] <= layers[-1] <= depth or not 4 <= pairs <= 20_000 or epochs < 0:
         raise InputError(f"layers must be from 0 to {depth}, pairs from 4 to 20,000, and epochs at least 0.")
     found = find_stages(run.model, run._open(None), layers, pairs, epochs, task.model.ablation != "no-self-attention")
-    add_to_report(run._folder, "analysis", found, [], of_stages(found, _unit(task)))
+    add_to_report(run._folder, "analysis", found, swap_tables(found), of_stages(found, _unit(task)))
     return found
 
 
@@ -71,7 +71,8 @@ def diagnose(
     dataset, classes = task.conform(run._open(data), facts), facts["classes"]
     if "label" not in take(dataset.splits["train"], np.arange(1)):
         raise InputError("a diagnosis needs a label for each image, and the train split has none")
-    if dataset.digest != run._manifest.digest:
+    own = dataset.digest == run._manifest.digest
+    if not own:
         task = dataclasses.replace(task, train_size=None)  # type: ignore[call-arg]
     drawn = {} if masks is None else open_masks(masks, dataset, foreground)
     folds = Classify.split(task, dataset)  # type: ignore[arg-type]
@@ -79,24 +80,28 @@ def diagnose(
         Diagnosis.of(model, dataset, fold, drawn, len(classes)) for model, fold in zip(run.models, folds, strict=True)
     ]
 
-    by_seed = {name: np.stack([one.scores[name] for one in found]) for name in found[0].scores}
+    shared = [name for name in found[0].scores if all(name in one.scores for one in found)]
+    by_seed = {name: np.stack([one.scores[name] for one in found]) for name in shared}
     scores = {name: values.mean(0) for name, values in by_seed.items()}
     scores |= {f"{name}_std": values.std(0, ddof=1) for name, values in by_seed.items() if len(found) > 1}
-    worst = found[0].to_mask(dataset, drawn)
+    worst = found[0].to_mask(dataset, drawn) if own else []  # treatment takes only the run's own images
     listed = {row["image"]: {"class": classes[row["label"]], "probability": row["confidence"]} for row in worst}
     title = "The images most worth a mask"
-    if not has_files(dataset) and _export(run._folder, dataset, worst):
+    if worst and not has_files(dataset) and _export(run._folder, dataset, worst):
         title += ", saved in to_mask/"
-    rows = {
-        f"{_unit(task)} {n + 1}": {name: values[n] for name, values in scores.items()} for n in range(run.model.depth)
-    }
     content = {
         "masks": sum(map(len, drawn.values())),
         "scores": {n: v.tolist() for n, v in scores.items()},
         "to_mask": listed,
     }
     figures = of_diagnosis(run.model, found[0], scores, classes, _unit(task))
-    add_to_report(run._folder, "diagnosis", content, [Table("In numbers", rows), Table(title, listed)], figures)
+    add_to_report(
+        run._folder,
+        "diagnosis",
+        content,
+        [in_numbers(scores, _unit(task)), *[Table(title, listed)] * bool(listed)],
+        figures,
+    )
     return content
 
 
@@ -123,6 +128,10 @@ def carry_out(task: Treat, data: Any, out: Path) -> Run:
     base = RunFolder(task.start_from or "")
     if f"{RunFolder(out).path}/".startswith(f"{base.path}/"):
         raise InputError(f"{out}: is within the run to treat, which stays as it is. Choose another folder.")
+    before = treatment_of(base.path)
+    for name in ("model", "image_size", "channels"):
+        if getattr(task, name) != getattr(before, name):
+            raise InputError(f"a treatment keeps the {name} settings of the run that it starts from.")
     if data is None and base.manifest().own_data:
         raise InputError(f"{base.path}: was trained on data passed from Python, so pass that to em.treat as well.")
     return fit(task, data, out=out)

@@ -61,15 +61,7 @@ def fit(
     folder = RunFolder(out)
     on_first_host(folder.require_usable)
     dataset = task.open_data() if data is None else as_dataset(data)
-    paths = ("data", "start_from", *["masks"] * task._continues)
-    task = dataclasses.replace(task, **{name: _absolute(getattr(task, name)) for name in paths})  # type: ignore[arg-type]
-    return _fit(task, dataset, folder, optimizer, own_data=data is not None)
-
-
-def _absolute(path: str | None) -> str | None:
-    """So that a run can be scored and resumed from any folder."""
-    local = path is not None and os.path.exists(os.path.expanduser(path))
-    return os.path.abspath(os.path.expanduser(path or "")) if local else path
+    return _fit(task._located(), dataset, folder, optimizer, own_data=data is not None)
 
 
 def _rivals(task: Task) -> dict[str, Task]:

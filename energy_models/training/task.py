@@ -1,9 +1,11 @@
 """What the training loop needs to know about an experiment."""
 
+import dataclasses
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -190,6 +192,10 @@ class Task:
         """Figures of the first fold's model, by file name. A figure's label is its caption in the report."""
         return {}
 
+    def _located(self) -> Self:
+        """With absolute paths, so that a run can be scored and resumed from any folder."""
+        return dataclasses.replace(self, data=absolute(self.data), start_from=absolute(self.start_from))
+
     def _optimizer(self) -> optax.GradientTransformation:
         return self.optimizer.build(self.steps)
 
@@ -200,6 +206,12 @@ class Task:
     def _require_trainable(self, fold: Fold) -> None:
         if not all(map(len, (fold.train, fold.validation, fold.test))):
             raise InputError("the training, validation and test data each need at least one example")
+
+
+def absolute(path: str | None) -> str | None:
+    """A local path in full. Anything else stays as it is."""
+    local = path is not None and os.path.exists(os.path.expanduser(path))
+    return os.path.abspath(os.path.expanduser(path or "")) if local else path
 
 
 def task_name(task: Task) -> str:

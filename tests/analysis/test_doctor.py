@@ -1,5 +1,7 @@
 """Transformer Doctor against its authors' code."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,7 +52,9 @@ def case(request, reference, float64):
 
     def at(weights, form, prefix=""):
         model = Network(weights, request.param == "mean")
-        return sensitivities(model, r[f"{prefix}tokens"], r[f"{prefix}labels"], [1], form)[0]
+        (found,) = sensitivities(model, r[f"{prefix}tokens"], r[f"{prefix}labels"], [1], form)
+        assert found.tokens == (slice(None) if model.pooled else slice(1))
+        return dataclasses.replace(found, tokens=slice(1))  # the authors take token 0 even where it is a patch
 
     return r, weights, at
 

@@ -47,6 +47,10 @@ def photos(tmp_path):
         ("Tom.png", palette(~BOX, [(255, 255, 255), (0, 0, 0)]), ()),
         ("Tom.png", Image.merge("LA", [Image.new("L", WHITE.size), WHITE]), ()),
         ("Tom.png", Image.fromarray(np.where(BOX, 1 + 2 * np.eye(48, 64), 2).astype(np.uint8)), (1, 3)),
+        ("Tom.png", Image.merge("LA", [WHITE, Image.fromarray(np.pad(np.full((46, 62), 255, np.uint8), 1))]), ()),
+        ("Tom.png", Image.fromarray(BOX), (1,)),
+        ("Tom.jpg", WHITE, (255,)),
+        ("Tom.gif", WHITE, (255,)),
         ("Tom.png", palette(BOX * 2, [(9, 9, 9), (0, 0, 0), (0, 80, 0)]), (2,)),
     ],
 )
@@ -72,7 +76,12 @@ def test_stray_and_empty_masks_are_named_and_folders_tell_namesakes_apart(tmp_pa
         ({"Tom.png": WHITE, "Tom.bmp": WHITE}, "both masks of cat/Tom.png"),
         ({"Tom.png": Image.fromarray((2 - BOX).astype(np.uint8))}, "has the values 1, 2"),
         ({"Tom.png": Image.fromarray(np.where(np.eye(48, 64), 255, BOX).astype(np.uint8))}, "has the values 0, 1, 255"),
-        ({"Jerry.png": WHITE}, "no usable mask"),
+        (
+            {"Tom.png": Image.fromarray(np.where(np.eye(48, 64), 255, BOX * np.arange(64) // 2).astype(np.uint8))},
+            "values",
+        ),
+        ({"Tom.png": Image.new("L", WHITE.size, 2)}, "has the values 2"),
+        ({"dog/Tom.png": WHITE}, "no usable mask"),
         ({}, "no folder or archive"),
     ],
 )

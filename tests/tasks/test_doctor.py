@@ -39,7 +39,7 @@ def test_a_planted_fault_is_found_and_treated(planted, tmp_path, capsys):
 
     untouched, command = (
         contents(planted / "run"),
-        ["treat", run, "--masks", str(masks), "--out", str(tmp_path / "new")],
+        ["treat", "--masks", str(masks), run, "--out", str(tmp_path / "new")],
     )
     assert main([*command, "--steps", "60", "--optimizer.learning-rate", "0.01"]) == 0
     treated = em.load(tmp_path / "new")
@@ -76,7 +76,8 @@ def test_other_models_are_diagnosed_and_treated_without_masks(kind, form, tmp_pa
     ("flags", "message"),
     [
         (["--penalty", "attention"], "needs --masks"),
-        (["--layer", "2"], "layer must be from -2 to 1"),
+        (["--layers", "2"], "layers must be from -2 to 1"),
+        (["--model.heads", "4"], "keeps the model settings"),
         (["--out", "{}/run/inside"], "within the run"),
         (["--data", "{}/images/test"], "other data"),
     ],

@@ -26,7 +26,11 @@ class Preprocessing:
     @classmethod
     def read(cls, checkpoint: Checkpoint, channels: int) -> "Preprocessing":
         """From preprocessor_config.json. Without it the pixels' scale would be a guess, so it is required."""
-        config = checkpoint.json(_FILE)
+        config = checkpoint.json(_FILE, required=False)
+        if not config:
+            raise InputError(
+                f"{checkpoint.name}: has no {_FILE}. Copy it from the model that this one was trained from."
+            )
         try:
             cropping = config.get("do_center_crop", "crop_size" in config)
             size = config.get("size", 224)

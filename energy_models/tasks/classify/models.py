@@ -120,6 +120,8 @@ class ClassifierModel:
     def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageClassifier:
         """The model, for the `facts` of a classifying task."""
         if self.pretrained is not None:
+            if facts["shape"][2] != (channels := facts["pretrained"]["channels"]):
+                raise InputError(f"{self.pretrained} takes images of {channels} channels, not {facts['shape'][2]}")
             pixels: dict[str, Any] = {"mean": tuple(facts["mean"]), "std": tuple(facts["std"]), "dtype": self.dtype}
             return Architecture(**facts["pretrained"]).build(facts["shape"], len(facts["classes"]), **pixels, rngs=rngs)
         body: Transformer | ETBlock

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from energy_models.tasks.images import ImageTask, as_images, image_facts
 from energy_models.tasks.replicated import Replicated
 from energy_models.training.optimizer import AdamW
 from energy_models.training.scoring import over_folds
-from energy_models.training.task import Facts, Fold, Scores, Task
+from energy_models.training.task import Facts, Fold, Scores, Task, absolute
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -62,6 +62,10 @@ class Classifying(Replicated):
 
     def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageClassifier:
         return self.model.build(facts, rngs)
+
+    def _located(self) -> Self:
+        model = dataclasses.replace(self.model, pretrained=absolute(self.model.pretrained))
+        return dataclasses.replace(super()._located(), model=model)
 
     def _patch_size(self) -> int | None:
         return self.model.known_patch_size()
@@ -142,7 +146,9 @@ class Classify(Classifying, ImageTask):
             if self.data is None:
                 raise InputError("model.pretrained needs images to train on: pass --data")
             architecture, pixels = self.model.checkpoint()
-            return open_images(self.data, size=self.image_size or pixels.size, channels=architecture.channels)
+            return open_images(
+                self.data, size=self.image_size or pixels.size, channels=self.channels or architecture.channels
+            )
         return super().open_data(facts)
 
     def default_data(self, size: Any, channels: int | None) -> Dataset:

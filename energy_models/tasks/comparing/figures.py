@@ -12,6 +12,7 @@ from energy_models.data import take
 from energy_models.data.scenes.objects import FEATURES
 from energy_models.plot._axes import captioned, colour_bar
 from energy_models.tasks.panels import by_layer
+from energy_models.training.report import Table
 
 _SHOWN = 4
 _TARGETS = {
@@ -63,7 +64,11 @@ def of_stages(found: Mapping[str, Any], unit: str) -> dict[str, Figure]:
     for name, labels in {"swaps": _SWAPS, "novel": _NOVEL}.items() if FEATURES[0] in found else ():
         figures[name] = captioned(captions[name], 11, 3.4)
         for feature, ax in zip(FEATURES, figures[name].subplots(1, 2), strict=True):
-            lines = {text: [layer[name][key]["accuracy"] for layer in found[feature]] for key, text in labels.items()}
+            lines = {
+                text: [layer[name][key]["accuracy"] for layer in found[feature]]
+                for key, text in labels.items()
+                if key in found[feature][0][name]
+            }
             by_layer(ax, found["layers"], lines, after, "answers as predicted", labelled=feature == FEATURES[-1])
             ax.set(title=feature)
     caption = (
@@ -81,6 +86,21 @@ def of_stages(found: Mapping[str, Any], unit: str) -> dict[str, Figure]:
     return figures
 
 
+def swap_tables(found: Mapping[str, Any]) -> list[Table]:
+    """The two directions of the swaps apart, if there were any."""
+    rows = {
+        f"{feature}, after {layer}": {
+            "size of the part": at["dimensions"],
+            "different becomes same": at["swaps"]["donor"]["to_same"],
+            "its control": at["swaps"]["companion"]["to_same"],
+            "same becomes different": at["swaps"]["donor"]["to_different"],
+        }
+        for feature in FEATURES
+        for layer, at in zip(found["layers"], found.get(feature, ()), strict=False)
+    }
+    return [Table("Swaps in each direction: only the first cannot succeed by damage", rows)] * bool(rows)
+
+
 def _heads(shares: Mapping[str, np.ndarray], unit: str) -> Figure:
     caption = (
         "Where an object's tokens send their attention. Left: for each target, the head that sends it most. "
@@ -89,8 +109,8 @@ def _heads(shares: Mapping[str, np.ndarray], unit: str) -> Figure:
     figure, own = captioned(caption, 11, 3.6), np.asarray(shares["own_object"])
     left, right = figure.subplots(1, 2, width_ratios=(1.2, 1))
     lines = {text: np.max(shares[key], axis=1) for key, text in _TARGETS.items() if key in shares}
-    by_layer(left, np.arange(len(own)) + 1, lines, unit, "share of attention")
-    extent = (0.5, own.shape[0] + 0.5, own.shape[1] + 0.5, 0.5)
+    by_layer(left, np.arange(len(own)), lines, unit, "share of attention")
+    extent = (-0.5, own.shape[0] - 0.5, own.shape[1] - 0.5, -0.5)
     colour_bar(
         right, right.imshow(1 - own.T, vmin=0, vmax=1, aspect="auto", extent=extent), "share that leaves the object"
     )

@@ -31,4 +31,6 @@ def find_stages(
                 model, scenes, feature, layer, pairs=pairs, epochs=epochs, learning_rate=rate
             )
             found.setdefault(feature, []).append({"dimensions": basis.shape[1], "swaps": swaps, "novel": novel})
+    if epochs:  # the paper's measure: the mean over the features of the best layer's score
+        found["disentanglement"] = sum(max(at["swaps"]["donor"]["accuracy"] for at in found[f]) for f in FEATURES) / 2
     return found

@@ -68,6 +68,10 @@ class Comparing(Classifying):
         return open_scenes(self.pairs, **sizes, compositional=self.compositional, count=self.scenes)
 
     def split(self, data: Dataset) -> Sequence[Fold]:
+        if self.pipeline and self.model.ablation == "no-self-attention":
+            raise InputError("the pipeline loss needs a model with attention")
+        if self.pipeline and self.model.kind == "et" and set(self.against) - {"et"}:
+            raise InputError("an Energy Transformer's baseline has one layer, which is too few for the pipeline loss")
         others = {name: at_most(source, self.eval_examples) for name, source in list(data.splits.items())[3:]}
         return [dataclasses.replace(fold, others=others) for fold in super().split(data)]
 

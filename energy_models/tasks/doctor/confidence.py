@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from energy_models.analysis._doctor import Form, class_rules, sensitivities
 from energy_models.data import Subset
-from energy_models.data.batches import at_most, chunks
+from energy_models.data.batches import chunks
+from energy_models.data.digests import spread
 from energy_models.nn import ImageClassifier
 from energy_models.tasks.images import as_images
 
@@ -27,8 +28,10 @@ class Ranking(NamedTuple):
 
     @classmethod
     def of(cls, model: ImageClassifier, source: Any, classes: int) -> "Ranking":
-        """Evenly spaced images, 500 for each class at most."""
-        sample = at_most(Subset(source, np.arange(len(source))), _PER_CLASS * classes)
+        """Evenly spaced images of each class, 500 at most."""
+        known = labels_of(source)
+        members = (np.flatnonzero(known == label) for label in range(classes))
+        sample = Subset(source, np.concatenate([own[spread(len(own), _PER_CLASS)] for own in members]))
         labels, chances = over(probabilities, model, sample)
         return cls(sample, labels, chances[np.arange(len(labels)), labels])
 
@@ -65,6 +68,14 @@ def rules_of(
 @functools.partial(jax.jit, static_argnames=("layers", "form"))
 def _evidence(model: ImageClassifier, images: Array, labels: Array, layers: tuple[int, ...], form: Form) -> Any:
     return labels, jnp.stack([found.evidence() for found in sensitivities(model, images, labels, layers, form)], 1)
+
+
+def labels_of(source: Any) -> Int[np.ndarray, " n"]:
+    """Without decoding the pictures, where a folder's listing knows their classes."""
+    if isinstance(source, Subset):
+        return labels_of(source.source)[source.indices]
+    listed = getattr(getattr(source, "records", None), "labels", None)
+    return np.concatenate([batch["label"] for batch in chunks(source, 256)]) if listed is None else listed
 
 
 def places_in(root: Any, source: Any) -> Int[np.ndarray, " n"]:

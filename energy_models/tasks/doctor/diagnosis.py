@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from energy_models.analysis._activations import activations
-from energy_models.analysis._doctor import patch_foreground, sensitivities
+from energy_models.analysis._doctor import THRESHOLD, patch_foreground, sensitivities
 from energy_models.data import Dataset, Subset
 from energy_models.data.batches import at_most
 from energy_models.data.digests import spread
@@ -19,7 +19,7 @@ from energy_models.nn import ImageClassifier
 from energy_models.tasks.doctor.confidence import Ranking, over, places_in, probabilities, rules_of
 from energy_models.training.task import Fold
 
-_THRESHOLD, _TEST_IMAGES, _MASKED_IMAGES = 0.15, 2000, 500
+_TEST_IMAGES, _MASKED_IMAGES = 2000, 500
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Diagnosis:
     @classmethod
     def of(cls, model: ImageClassifier, data: Dataset, fold: Fold, masks: Masks, classes: int) -> "Diagnosis":
         ranking = Ranking.of(model, fold.train, classes)
-        rules = rules_of(model, ranking, classes, tuple(range(model.depth)), "coherent", _THRESHOLD)
+        rules = rules_of(model, ranking, classes, tuple(range(model.depth)), "coherent", THRESHOLD)
         test = at_most(fold.test, _TEST_IMAGES)
         # Chosen without their labels, or the plain accuracy would be near 0 by construction.
         unsure = Subset(test, np.argsort(over(probabilities, model, test)[1].max(-1))[: -(-len(test) // 4)])
@@ -44,7 +44,12 @@ class Diagnosis:
         scores["rule_share"] = rules.mean((1, 2))
         hits = over(functools.partial(_with_rules, rules=rules), model, unsure)
         scores |= {f"oracle_{name}": hits[name].mean(0) for name in ("unchanged", "true_rule", "wrong_rule")}
-        return cls(ranking, rules, scores | _on_background(model, data, masks))
+        trained = set(places_in(data.splits["train"], fold.train).tolist())
+        drawn = [(split, index) for split, found in masks.items() for index in found]
+        for name, seen in {"": True, "_held_out": False}.items():
+            images = [(split, index) for split, index in drawn if (split == "train" and index in trained) == seen]
+            scores |= {key + name: value for key, value in _on_background(model, data, masks, images).items()}
+        return cls(ranking, rules, scores)
 
     def to_mask(self, data: Dataset, masks: Masks) -> list[dict[str, Any]]:
         """Each class's least confident training images that have no mask yet."""
@@ -72,8 +77,9 @@ def _share(amounts: Float[np.ndarray, "n layers X"], part: np.ndarray) -> Float[
     return (amounts * part).sum((0, 2)) / np.maximum(amounts.sum((0, 2)), 1e-30)
 
 
-def _on_background(model: ImageClassifier, data: Dataset, masks: Masks) -> dict[str, np.ndarray]:
-    pairs = [(split, index) for split, found in masks.items() for index in found]
+def _on_background(
+    model: ImageClassifier, data: Dataset, masks: Masks, pairs: list[tuple[str, int]]
+) -> dict[str, np.ndarray]:
     pairs = [pairs[at] for at in spread(len(pairs), _MASKED_IMAGES)]
     if not pairs:
         return {}
@@ -84,9 +90,8 @@ def _on_background(model: ImageClassifier, data: Dataset, masks: Masks) -> dict[
     attention = over(measures, model, source)[1].get("attention")
     if attention is None:
         return {}
-    background = np.pad(~foreground, ((0, 0), (attention.shape[-1] - model.patches, 0)))
     area = np.full(model.depth, np.mean(~foreground))
-    return {"background_share": _share(attention, background[:, None]), "background_area": area}
+    return {"background_share": _share(attention[..., -model.patches :], ~foreground[:, None]), "background_area": area}
 
 
 @jax.jit

@@ -11,64 +11,79 @@ from energy_models.data import Subset, take
 from energy_models.nn import ImageClassifier
 from energy_models.plot._axes import captioned, literal
 from energy_models.plot._images import as_colours
-from energy_models.tasks.doctor.confidence import over
+from energy_models.tasks.doctor.confidence import Ranking, over
 from energy_models.tasks.doctor.diagnosis import Diagnosis, measures
 from energy_models.tasks.images import as_images
 from energy_models.tasks.panels import by_layer
+from energy_models.training.report import Table
 
-_CLASSES, _EACH, _RULES = 10, 5, 40
+_CLASSES, _EACH = 40, 5
+# Each figure's axis and caption, and the scores that are its lines.
+_CURVES = {
+    "background": (
+        "share on the background",
+        "Does it look at the background? Of the attention to patches that helps the true class, the share outside the "
+        "masks. A model that ignores the background stays well below the background's share of the patches.",
+        {
+            "background_share": "attention, in training images",
+            "background_area": "patches, in training images",
+            "background_share_held_out": "attention, in held-out images",
+            "background_area_held_out": "patches, in held-out images",
+        },
+    ),
+    "off_rule": (
+        "share outside the rule",
+        "Do the wrong units fire? Of the hidden units' push towards the true class, the share from outside that "
+        "class's rule. The rules come from the most confident images, so theirs is low by construction.",
+        {"off_rule_share_least_confident": "least confident", "off_rule_share_most_confident": "most confident"},
+    ),
+    "oracle": (
+        "accuracy",
+        "Would the right units help? The least certain quarter of the test images, when one {unit} may use only one "
+        "class's rule. The true class's rule gives the answer away, so this is no accuracy that training can reach. "
+        "Where a wrong class's rule does as well, the rules say nothing about classes.",
+        {"oracle_true_rule": "true class's rule", "oracle_wrong_rule": "a wrong rule", "oracle_unchanged": "unchanged"},
+    ),
+}
 
 
 def of_diagnosis(
     model: ImageClassifier, diagnosis: Diagnosis, scores: Mapping[str, np.ndarray], classes: Sequence[str], unit: str
 ) -> dict[str, Figure]:
     """The first model's pictures, and `scores` by layer. `unit` is what a layer is called."""
-    figures = _pictures(model, diagnosis, classes, unit)
-
-    def add(name: str, caption: str, label: str, lines: Mapping[str, str]) -> None:
-        figures[name] = captioned(caption, 8, 3.2)
-        series = {text: scores[key] for text, key in lines.items()}
-        by_layer(figures[name].add_subplot(), np.arange(model.depth) + 1, series, unit, label)
-
-    if "background_share" in scores:
-        add(
-            "background",
-            "Does it look at the background? Of the attention that helps the true class, the share that goes to "
-            "patches outside the masks. A model that ignores the background stays well below its share of the image.",
-            "share on the background",
-            {"attention that helps": "background_share", "the image's patches": "background_area"},
-        )
-    figures["rules"] = _rules(diagnosis.rules[-1, :_RULES], classes[:_RULES], unit)
-    add(
-        "off_rule",
-        "Do the wrong units fire? Of the hidden units' push towards the true class, the share from outside that "
-        "class's rule. The rules come from the most confident images, so theirs is low by construction.",
-        "share outside the rule",
-        {"least confident": "off_rule_share_least_confident", "most confident": "off_rule_share_most_confident"},
-    )
-    add(
-        "oracle",
-        f"Would the right units help? The least certain quarter of the test images, when one {unit} may use only one "
-        "class's rule. The true class's rule gives the answer away, so this is no accuracy that training can reach. "
-        "Where a wrong class's rule does as well, the rules say nothing about classes.",
-        "accuracy",
-        {
-            "true class's rule": "oracle_true_rule",
-            "a wrong class's rule": "oracle_wrong_rule",
-            "unchanged": "oracle_unchanged",
-        },
-    )
+    ranking = diagnosis.ranking
+    present = np.unique(ranking.labels)
+    shown = np.sort(np.argsort([ranking.confidence[ranking.labels == label].mean() for label in present])[:_CLASSES])
+    names = [classes[label] for label in present[shown]]
+    figures = _pictures(model, ranking, shown, names, unit)
+    figures["rules"] = _rules(diagnosis.rules[-1, present[shown]], names, unit)
+    for figure in figures.values() if len(shown) < len(present) else ():
+        figure.set_label(f"{figure.get_label()} These are the {_CLASSES} classes with the least confidence.")
+    for name, (label, caption, lines) in _CURVES.items():
+        if series := {text: scores[key] for key, text in lines.items() if key in scores}:
+            figures[name] = captioned(caption.format(unit=unit), 8, 3.2)
+            by_layer(figures[name].add_subplot(), np.arange(model.depth), series, unit, label)
     return figures
 
 
-def _pictures(model: ImageClassifier, diagnosis: Diagnosis, classes: Sequence[str], unit: str) -> dict[str, Figure]:
-    ranking = diagnosis.ranking
-    ends = [[np.resize(places, _EACH) for places in ranking.extremes(most=most)[:_CLASSES]] for most in (True, False)]
-    source = Subset(ranking.source, np.ravel(ends))
+def in_numbers(scores: Mapping[str, np.ndarray], unit: str) -> Table:
+    """The curves as a table, with any spread over seeds."""
+
+    def cells(key: str) -> dict[str, float]:
+        return {f"{unit} {n}{end}": v for end in ("", "_std") for n, v in enumerate(list(scores.get(key + end, ())))}
+
+    rows = {f"{label}: {text}": cells(key) for label, _, lines in _CURVES.values() for key, text in lines.items()}
+    return Table("In numbers", {name: row for name, row in rows.items() if row})
+
+
+def _pictures(
+    model: ImageClassifier, ranking: Ranking, shown: np.ndarray, names: list[str], unit: str
+) -> dict[str, Figure]:
+    ends = [[np.resize(places, _EACH) for places in ranking.extremes(most=most)] for most in (True, False)]
+    source = Subset(ranking.source, np.array(ends)[:, shown].ravel())
     images = np.asarray(as_images(take(source, np.arange(len(source)))))
     if images.shape[2] == 1 or images.shape[3] not in (1, 3):
         return {}
-    names = [classes[ranking.labels[places[0]]] for places in ends[0]]
 
     def grid(caption: str, pixels: np.ndarray) -> Figure:
         figure = captioned(caption, 10, 0.6 + 0.8 * len(names))
@@ -77,24 +92,18 @@ def _pictures(model: ImageClassifier, diagnosis: Diagnosis, classes: Sequence[st
             plot.image_grid(half, rows=names, ax=ax).set(title=title)
         return figure
 
-    some = f", for the first {_CLASSES} classes" * (len(classes) > _CLASSES)
-    figures = {
-        "confidence": grid(f"The training images whose true class gets the most and least probability{some}.", images)
-    }
+    figures = {"confidence": grid("The training images whose true class gets the most and least probability.", images)}
     attention = over(measures, model, source)[1].get("attention")
     if attention is not None:
         size, weights = model.patch_size, attention[:, -1, -model.patches :]
-        weights = (weights / np.maximum(weights.max(1, keepdims=True), 1e-30)).reshape(
-            len(images), -1, images.shape[2] // size
-        )
-        heat = colormaps["viridis"](weights.repeat(size, 1).repeat(size, 2))[..., :3]
+        weights = weights / np.maximum(weights.max(1, keepdims=True), 1e-30)
+        heat = weights.reshape(len(images), -1, images.shape[2] // size).repeat(size, 1).repeat(size, 2)
+        grey = as_colours("images", images, leading="B ").mean(-1, keepdims=True)
         caption = (
             f"Where the last {unit} looks in the same images, counting only the attention that raises the true class's "
             "score. Yellow is an image's most attended patch, and dark blue gets none."
         )
-        figures["attention"] = grid(
-            caption, 0.6 * heat + 0.4 * as_colours("images", images, leading="B ").mean(-1, keepdims=True)
-        )
+        figures["attention"] = grid(caption, 0.6 * colormaps["viridis"](heat)[..., :3] + 0.4 * grey)
     return figures
 
 

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from energy_models.analysis._activations import activations
-from energy_models.analysis._doctor import Form, sensitivities
+from energy_models.analysis._doctor import THRESHOLD, Form, sensitivities
 from energy_models.data import Dataset, take
 from energy_models.data.digests import Digest
 from energy_models.data.masks import open_masks
@@ -24,7 +24,7 @@ from energy_models.tasks.doctor.confidence import Ranking, places_in, rules_of
 from energy_models.tasks.images import as_images
 from energy_models.training.folder import Manifest, RunFolder
 from energy_models.training.settings import require_range
-from energy_models.training.task import Facts, Fold, Scores, Task
+from energy_models.training.task import Facts, Fold, Scores, Task, absolute
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Treat(Classify):
     _continues = True
 
     penalty: Literal["auto", "attention", "units", "both", "none"] = "auto"
-    """On attention to the background, on units outside the class's rule, or both in turn. Auto needs no masks."""
+    """On attention to the background, on units outside the class's rule, or both in turn. Auto: as masks allow."""
     masks: str | None = None
     """A folder or archive of foreground masks for some training images, named as they are."""
     foreground: tuple[int, ...] = ()
@@ -49,11 +49,11 @@ class Treat(Classify):
     """The weight of the penalty on attention."""
     units_weight: float = 0.1
     """The weight of the penalty on units."""
-    layer: int = -1
-    """The layer or descent step to treat, from 0. A negative number counts from the end."""
+    layers: tuple[int, ...] = (-1,)
+    """The layers or descent steps to treat, from 0. A negative number counts from the end."""
     form: Form = "coherent"
     """Our form of the penalties, the paper's equations, or the authors' released code. Each needs its own weights."""
-    threshold: float = 0.15
+    threshold: float = THRESHOLD
     """How much a class's confident images must use a unit for it to be in the rule."""
 
     def __post_init__(self) -> None:
@@ -80,6 +80,9 @@ class Treat(Classify):
         auto = ("attention", "units") if self.masks else ("units",)
         return {"auto": auto, "both": ("attention", "units"), "none": ()}.get(self.penalty, (self.penalty,))
 
+    def _located(self) -> Self:
+        return dataclasses.replace(super()._located(), masks=absolute(self.masks))
+
     def _base(self) -> Manifest:
         if self.start_from is None:
             raise InputError("a treatment starts from a run: use `energy-models treat RUN`")
@@ -104,40 +107,48 @@ class Treat(Classify):
             raise InputError(f"{self.start_from}: was trained on other data than this, and is treated on its own.")
         for index, mask in sorted(fold.train.masks.items()) if self.masks else ():
             digest.add(index, mask.tobytes())
-        return base.facts | {"digests": {"masks": digest.text()}}
+        if self.masks and self._stages and (unused := len(fold.train.read()) - len(fold.train.masks)):
+            logger.warning("%d masks are not used, as their images are held out from training.", unused)
+        # Extending the run to treat would change the control's start, and extending two stages would repeat the first.
+        fixed = {"masks": digest.text(), "run to treat": RunFolder(self.start_from or "").recipe()[1].get("steps")}
+        fixed["penalties' turns, which depend on the steps,"] = self.steps if len(self._stages) > 1 else 0
+        return base.facts | {"digests": fixed}
 
     def build(self, facts: Facts, rngs: nnx.Rngs) -> ImageClassifier:
         model = super().build(facts, rngs)
-        if not -model.depth <= self.layer < model.depth:
-            raise InputError(f"layer must be from {-model.depth} to {model.depth - 1}, got {self.layer}")
+        if not self.layers or not all(-model.depth <= layer < model.depth for layer in self.layers):
+            raise InputError(f"layers must be from {-model.depth} to {model.depth - 1}, got {list(self.layers)}")
         if "attention" in self._stages and self.model.ablation == "no-self-attention":
             raise InputError("this model has no attention to treat; use --penalty units")
         hidden = facts.get("pretrained", {}).get("hidden", self.model.hidden)
-        return _with_rules(model, np.ones((len(facts["classes"]), hidden), bool))
+        return _with_rules(model, np.ones((len(self._layers(model)), len(facts["classes"]), hidden), bool))
+
+    def _layers(self, model: ImageClassifier) -> tuple[int, ...]:
+        return tuple(sorted({layer % model.depth for layer in self.layers}))
 
     def _starting_values(self, facts: Facts, fold: Fold, start: Any) -> Any:
         classes = len(facts["classes"])
         ranking = Ranking.of(start, fold.train.plain if self.masks else fold.train, classes)
-        (rules,) = rules_of(start, ranking, classes, (self.layer % start.depth,), self.form, self.threshold)
-        empty = [name for name, rule in zip(facts["classes"], rules, strict=True) if not rule.any()]
+        rules = rules_of(start, ranking, classes, self._layers(start), self.form, self.threshold)
+        empty = [name for name, rule in zip(facts["classes"], rules[-1], strict=True) if not rule.any()]
         if empty and "units" in self._stages:
             logger.warning("No unit is in the rule of %s. A lower --threshold admits more.", ", ".join(empty[:8]))
         return _with_rules(start, rules)
 
     def loss(self, model: Any, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
-        layer, stages = self.layer % model.depth, self._stages
-        logits, values = activations(model, as_images(batch), read=[("stream", layer)])
+        layers, stages, labels = self._layers(model), self._stages, batch["label"]
+        logits, values = activations(model, as_images(batch), read=["stream"])
         loss, metrics = self._task_loss(model, logits, batch)
         frozen = nnx.clone(model)
         frozen.eval()
-        (found,) = sensitivities(frozen, values["stream", layer], batch["label"], [layer], self.form, start=layer)
+        found = sensitivities(frozen, values["stream", layers[0]], labels, layers, self.form, start=layers[0])
         current = jnp.minimum(model.treated[...] // self.accumulate * len(stages) // self.steps, len(stages) - 1)
         model.treated[...] += 1
         for number, stage in enumerate(stages):
             if stage == "attention":
-                penalty = found.attention_penalty(batch["mask"], model.patch_size)
+                penalty = sum(layer.attention_penalty(batch["mask"], model.patch_size) for layer in found)
             else:
-                penalty = found.units_penalty(model.rules[...][batch["label"]]).mean()
+                penalty = sum(layer.units_penalty(model.rules[...][n, labels]).mean() for n, layer in enumerate(found))
             metrics[f"{stage}_penalty"] = penalty
             loss += (current == number) * getattr(self, f"{stage}_weight") * penalty
         return loss, metrics
@@ -159,14 +170,14 @@ class _Masked:
     """Training examples with a "mask" (H, W, 1), all ones where there is none. Masks are read on first use."""
 
     def __init__(self, plain: Any, root: Any, read: Callable[[], dict[int, np.ndarray]], share: float) -> None:
-        self.plain, self._root, self._read, self._share = plain, root, read, share
+        self.plain, self._root, self.read, self._share = plain, root, read, share
 
     @functools.cached_property
     def masks(self) -> dict[int, np.ndarray]:
-        found, places = self._read(), places_in(self._root, self.plain).tolist()
+        found, places = self.read(), places_in(self._root, self.plain).tolist()
         masks = {index: found[place] for index, place in enumerate(places) if place in found}
         if not masks:
-            raise InputError("all the masks are of validation or test images, and treatment needs training images'.")
+            raise InputError("none of the masks is of an image that the run, or one of its seeds, trains on.")
         return masks
 
     @functools.cached_property
