@@ -1,6 +1,7 @@
 """Writes images whose background gives the class away in training, and says nothing in validation and testing.
 
-python train/planted_background.py FOLDER writes FOLDER/images, and FOLDER/masks for ten images of each class and split.
+python train/planted_background.py FOLDER [SHARE] writes FOLDER/images, and FOLDER/masks for ten images of each class
+and split. With SHARE, only that share of the training images is sure to have its class's background.
 """
 
 import sys
@@ -30,7 +31,7 @@ def shape(name: str, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(picture)
 
 
-def write(folder: Path, train: int = 500, held_out: int = 250) -> None:
+def write(folder: Path, train: int = 500, held_out: int = 250, reliability: float = 1.0) -> None:
     """The counts are for each class. An object stands on a black tile, which is its mask and covers whole patches."""
     rng, colours = np.random.default_rng(0), list(BACKGROUNDS.values())
     (folder / "masks").mkdir(parents=True)
@@ -40,7 +41,8 @@ def write(folder: Path, train: int = 500, held_out: int = 250) -> None:
             for number in range(count):
                 margins = [(start, SIDE - TILE - start) for start in PATCH * rng.integers(0, 3, 2)]
                 drawn, tile = np.pad(shape(name, rng), margins), np.pad(np.ones((TILE, TILE), bool), margins)
-                background = (own if split == "train" else rng.choice(colours)) + rng.normal(0, 20, (SIDE, SIDE, 3))
+                telling = split == "train" and rng.random() < reliability
+                background = (own if telling else rng.choice(colours)) + rng.normal(0, 20, (SIDE, SIDE, 3))
                 image = np.where(tile[..., None], 255 * drawn[..., None], background.clip(0, 255))
                 file = f"{split}_{name}_{number}.png"
                 Image.fromarray(image.astype(np.uint8)).save(folder / "images" / split / name / file)
@@ -49,4 +51,4 @@ def write(folder: Path, train: int = 500, held_out: int = 250) -> None:
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    write(Path(sys.argv[1]), reliability=float(sys.argv[2]) if sys.argv[2:] else 1.0)

@@ -39,6 +39,11 @@ class Sensitivity:
         """Σ_ij â_ij (1 − t_j). A token that is no patch counts as foreground."""
         return (self.attention()[:, -foreground.shape[1] :] * ~foreground).sum(1)
 
+    def unweighted(self) -> "Sensitivity":
+        """With G = 1/N on attention, so that a key's â is the mean weight that it gets."""
+        a = self.values["attention"]
+        return dataclasses.replace(self, gradients=self.gradients | {"attention": jnp.full_like(a, 1 / a.shape[2])})
+
     def attention_penalty(self, masks: Float[Array, "B H W 1"], patch_size: int) -> Float[Array, ""]:
         """The mean of `on_background` over the images whose mask has any background."""
         annotated = (masks < 0.5).any((1, 2, 3)).sum()

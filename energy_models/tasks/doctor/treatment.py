@@ -47,6 +47,8 @@ class Treat(Classify):
     """Images with masks are repeated, for the control too, until they are this share of the training data."""
     attention_weight: float = 1.0
     """The weight of the penalty on attention."""
+    all_attention: bool = False
+    """Penalise all attention to the background, not only what raises the true logit. That is harder to evade."""
     units_weight: float = 0.1
     """The weight of the penalty on units."""
     layers: tuple[int, ...] = (-1,)
@@ -146,7 +148,8 @@ class Treat(Classify):
         model.treated[...] += 1
         for number, stage in enumerate(stages):
             if stage == "attention":
-                penalty = sum(layer.attention_penalty(batch["mask"], model.patch_size) for layer in found)
+                weighted = [layer.unweighted() if self.all_attention else layer for layer in found]
+                penalty = sum(layer.attention_penalty(batch["mask"], model.patch_size) for layer in weighted)
             else:
                 penalty = sum(layer.units_penalty(model.rules[...][n, labels]).mean() for n, layer in enumerate(found))
             metrics[f"{stage}_penalty"] = penalty
