@@ -44,10 +44,8 @@ def _with_run(argv: list[str]) -> list[str]:
     """Bring forward a run that follows flags, where argparse would take a flag's value for it, or it for a value."""
     if argv[:1] in (["analyse"], ["diagnose"], ["treat"]) and "".join(argv[1:2]).startswith("-"):
         for at, (before, word) in enumerate(itertools.pairwise(argv), 1):
-            is_value = (
-                word.startswith("-") or word.isdecimal() or re.fullmatch(r"--(?!(no-)?tensorboard$)[^=]+", before)
-            )
-            if not is_value:
+            is_value = word.isdecimal() or re.fullmatch(r"--(?!(no-)?(tensorboard|all-attention)$)[^=]+", before)
+            if not is_value and not word.startswith("-"):
                 return [argv[0], word, *argv[1:at], *argv[at + 1 :]]
     return argv
 
