@@ -31,24 +31,24 @@ _PATCH = 8
 class Comparing(Classifying):
     pairs: ClassVar[Literal[1, 2]]
 
-    steps: int = 2000
+    steps: int = 1500
     """Optimiser updates. A larger number extends a finished run."""
     batch_size: int = 32
     """Images per update."""
     eval_examples: int = 2000
     """The most examples of each held-out split to score; 0 for all 6,400."""
-    optimizer: AdamW = field(default_factory=lambda: AdamW(2e-3))
+    optimizer: AdamW = field(default_factory=AdamW)
     model: ClassifierModel = field(
-        default_factory=lambda: ClassifierModel("vit", dim=48, hidden=96, depth=6, head="cls", positions=True)
+        default_factory=lambda: ClassifierModel("vit", dim=32, hidden=96, depth=4, head="mean", positions=True)
     )
     against: tuple[Kind, ...] = ()
     """Other kinds of model to train, with the same losses."""
     image_size: int | None = None
-    """The side of a scene, in pixels. By default that of six patches, which have 8 pixels unless the model says."""
+    """The side of a scene, in pixels. By default that of four objects. A patch has 8 unless the model says."""
     span: int = 1
     """The patches along the side of an object. The paper has 2 at patches of 14 or 16 pixels, and 1 at 32."""
-    scenes: int = 6400
-    """Training scenes."""
+    scenes: int = 64_000
+    """Training scenes. A small model learns the paper's 6,400 by heart."""
     compositional: bool = True
     """Train on 32 of the 256 objects, and also test on the others."""
     disentangle: float = 0.0
@@ -64,7 +64,7 @@ class Comparing(Classifying):
     def open_data(self, facts: Facts | None = None) -> Dataset:
         self._require_no_data()
         patch = facts["patch_size"] if facts else self._patch_size()
-        sizes = {"image_size": self.image_size or 6 * patch, "patch_size": patch, "span": self.span}
+        sizes = {"image_size": self.image_size or 4 * self.span * patch, "patch_size": patch, "span": self.span}
         return open_scenes(self.pairs, **sizes, compositional=self.compositional, count=self.scenes)
 
     def split(self, data: Dataset) -> Sequence[Fold]:
