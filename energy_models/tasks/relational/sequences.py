@@ -83,12 +83,14 @@ class Sort(_OnSequences):
 
     name = "sort"
 
-    steps: int = 1500
+    steps: int = 2000
     """Optimiser updates. A larger number extends a finished run."""
-    optimizer: AdamW = field(default_factory=lambda: AdamW(2e-3))
+    optimizer: AdamW = field(default_factory=lambda: AdamW(1e-3, warmup=0.2))
     train_size: int | None = 500
     """Train on this many random sequences."""
     model: SequenceModel = field(default_factory=lambda: SequenceModel(heads=2, head_dim=64, depth=2, dropout=0.1))
+    transformer_dropout: float = 0.0
+    """The Transformer baseline's own. With the Abstractor's it learns far more slowly."""
     permuted: bool = False
     """Order the objects' first attribute differently. Such a run is a start for transfer."""
     noise: tuple[float, ...] = (0.1, 0.2, 0.4)
@@ -97,6 +99,14 @@ class Sort(_OnSequences):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "noise", 0)
+        require_range(self, "transformer_dropout", 0, 0.99)
+
+    def rivals(self) -> Mapping[str, Task]:
+        rivals: dict[str, Any] = dict(super().rivals())
+        if (rival := rivals.get("transformer")) is not None:
+            model = dataclasses.replace(rival.model, dropout=self.transformer_dropout)
+            rivals["transformer"] = dataclasses.replace(rival, model=model)
+        return rivals
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
         self._require_no_data()
