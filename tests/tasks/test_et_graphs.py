@@ -82,9 +82,9 @@ def test_another_files_columns_are_matched_by_name():
 
 
 def test_finds_anomalies_that_only_their_neighbours_give_away(tmp_path):
-    network = generated_network(600).splits["train"]
-    labels = np.where(np.arange(600) < 5, -1, network.labels)
-    network = dataclasses.replace(network, labels=labels, names=["=1+1", "-3", *map(str, range(2, 600))])
+    network = generated_network(1200).splits["train"]  # among 600, the few anomalies have more edges by chance
+    labels = np.where(np.arange(1200) < 5, -1, network.labels)
+    network = dataclasses.replace(network, labels=labels, names=["=1+1", "-3", *map(str, range(2, 1200))])
     run = em.fit(
         ETAnomaly(steps=60, splits=2, optimizer=em.AdamW(0.03), model=AnomalyModel(**SIZES, dropout=0.0)),
         network,
