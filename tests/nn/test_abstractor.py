@@ -160,7 +160,8 @@ def blank(build):
 
 @pytest.mark.parametrize(("form", "steps"), [("full", 1), ("lean", 3), ("ablation", 1)])
 def test_only_relations_get_through(form, steps, float64):
-    options = {"form": form, "steps": steps, "symmetric": form != "ablation", "bias": False, "param_dtype": jnp.float64}
+    options = {"form": form, "steps": steps, "param_dtype": jnp.float64}
+    options |= {} if form == "ablation" else {"symmetric": True, "bias": False}
     shapes = blank(lambda rngs: Abstractor(8, PositionalSymbols(8, 4, rngs=rngs), 1, 3, **options, rngs=rngs))
     call = jax.jit(Abstractor.__call__)
 
