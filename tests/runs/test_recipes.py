@@ -1,5 +1,6 @@
 """Every recipe loads, and its training step lowers for accelerators, sharded, without one being present."""
 
+import dataclasses
 import functools
 import re
 from pathlib import Path
@@ -30,8 +31,10 @@ def stand_in(task):
 
 
 @functools.cache
-def lowered(recipe, *flags):
+def lowered(recipe, *flags, checkpoint=None):
     task = configure(read_task_recipe(recipe)[0], str(recipe), flags)
+    if getattr(task.model, "pretrained", None):
+        task = dataclasses.replace(task, model=dataclasses.replace(task.model, pretrained=str(checkpoint)), span=2)
     data = stand_in(task)
     folds = task.split(data)
     models, optimizer = Models(task, task.describe(data, folds[0]), len(folds)), task.optimizer.build(task.steps)
@@ -50,8 +53,8 @@ def lowered(recipe, *flags):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.stem)
-def test_lowers_for_tpu_and_cuda_at_the_fast_precision(recipe):
-    _, exported = lowered(recipe)
+def test_lowers_for_tpu_and_cuda_at_the_fast_precision(recipe, small_checkpoint):
+    _, exported = lowered(recipe, checkpoint=small_checkpoint("dinov2")) if "dinov2" in recipe.stem else lowered(recipe)
     assert exported.nr_devices >= 4
     assert "stablehlo.dot_general" in exported.mlir_module()
     assert "HIGHEST" not in exported.mlir_module()
