@@ -2,13 +2,35 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint notebooks benchmark
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-slow test-oldest test-package faults lint docs notebooks benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/energy-models train et-images --out runs/demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow
+
+# Every requirement at its lower bound. Use Python 3.11, for which the oldest releases have wheels.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet uv
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
+		--requirement pyproject.toml --extra testing --extra tensorboard
+	$(MAKE) test VENV=.venv-oldest
+
+test-package:
+	PYTHON=$(PYTHON) tests/package.sh
+
+faults: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.faults
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -m docs.generate
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -76,6 +76,14 @@ def test_accumulated_gradients_equal_the_whole_batchs(finished, tmp_path, assert
     assert_close(weights(em.fit(Line(accumulate=4), examples(), out=tmp_path / "run")), weights(finished), 1e-5)
 
 
+def test_each_step_gets_its_own_noise(tmp_path):
+    class Noisy(Line):
+        def loss(self, model, batch, key):
+            return super().loss(model, batch, key), {"draw": jax.random.uniform(key)}
+
+    assert len({row["draw"] for row in em.fit(Noisy(), examples(), out=tmp_path).metrics}) == 6
+
+
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
     with pytest.raises(TrainingError, match=r"loss is nan at step 8\. The checkpoint of step 4 is kept"):
         em.fit(Toy(break_at=8), out=tmp_path / "run")

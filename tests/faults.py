@@ -1,0 +1,127 @@
+"""Tests the tests: plants one fault at a time in a copy of the package, and expects a test to fail. `make faults`."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Fault(NamedTuple):
+    name: str
+    file: str
+    right: str
+    wrong: str
+    tests: str
+
+
+FAULTS = [
+    Fault(
+        "a step goes uphill",
+        "core/problem.py",
+        "(x - self.examples.spread(size, x) * gradient)",
+        "(x + self.examples.spread(size, x) * gradient)",
+        "core/test_descent.py",
+    ),
+    Fault(
+        "attention's energy has the wrong sign",
+        "energies/_attention.py",
+        "jnp.sum(-rows / beta[:, None]",
+        "jnp.sum(rows / beta[:, None]",
+        "energies/test_attention.py",
+    ),
+    Fault(
+        "the gradient drops the key term",
+        "kernels/blockwise.py",
+        "return jnp.log(total) + top, grad_q.T, grad_k",
+        "return jnp.log(total) + top, grad_q.T, 0 * grad_k",
+        "energies/test_attention.py",
+    ),
+    Fault(
+        "attention ignores its mask",
+        "energies/_attention.py",
+        "Visibility(mask, valid, valid,",
+        "Visibility(None, valid, valid,",
+        "energies/test_attention.py",
+    ),
+    Fault(
+        "edges point the other way",
+        "energies/_graph.py",
+        "k.astype(q.dtype), receivers, senders)",
+        "k.astype(q.dtype), senders, receivers)",
+        "energies/test_graph.py",
+    ),
+    Fault(
+        "the test fold leaks into training",
+        "data/folds.py",
+        "np.flatnonzero(d > 1)",
+        "np.flatnonzero(d != 1)",
+        "tasks/test_et_graphs.py -k folds",
+    ),
+    Fault(
+        "Backtracking accepts a rise",
+        "core/backtracking.py",
+        "found = finite & helps & (change <= _REQUIRED_SHARE * jnp.minimum(slope, 0))",
+        "found = finite",
+        "core/test_backtracking.py",
+    ),
+    Fault(
+        "the check misses a slow creep",
+        "core/checks.py",
+        "np.minimum.accumulate(curves, -1)",
+        "curves",
+        "core/test_checks.py",
+    ),
+    Fault(
+        "evaluation writes the workspace's memory",
+        "nn/workspace.py",
+        "if not self.use_running_average if write is None else write:",
+        "if write is None or write:",
+        "nn/test_workspace.py -k frozen",
+    ),
+    Fault(
+        "the decoder sees one symbol of the future",
+        "nn/seq2seq.py",
+        "jnp.tri(before.shape[-1], dtype=bool)",
+        "jnp.tri(before.shape[-1], k=1, dtype=bool)",
+        "nn/test_abstractor.py -k future",
+    ),
+    Fault(
+        "the causal Energy Transformer sees the future",
+        "nn/language.py",
+        'beta, mask=mask, per="token"',
+        'beta, per="token"',
+        "nn/test_language.py",
+    ),
+    Fault(
+        "every training step gets the same noise",
+        "training/step.py",
+        "jax.random.fold_in(state.key, state.step)",
+        "state.key",
+        "runs/test_fit.py -k noise",
+    ),
+]
+
+
+def failing_test(fault):
+    with tempfile.TemporaryDirectory() as folder:
+        for part in ("energy_models", "tests"):
+            shutil.copytree(ROOT / part, Path(folder, part))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        file = Path(folder, "energy_models", fault.file)
+        file.write_text(file.read_text(encoding="utf-8").replace(fault.right, fault.wrong), encoding="utf-8")
+        command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "-rf", *f"tests/{fault.tests}".split()]
+        lines = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.splitlines()
+    return next((line.split()[1] for line in lines if line.startswith("FAILED")), None)
+
+
+if __name__ == "__main__":
+    missed = 0
+    for fault in FAULTS:
+        test = failing_test(fault)
+        missed += test is None
+        print(f"{fault.name}: {f'caught by {test}' if test else 'NOT CAUGHT'}", flush=True)
+    sys.exit(bool(missed))
