@@ -52,7 +52,7 @@ def compare(case: str, block: em.nn.ETBlock, starts: jax.Array) -> None:
 
 def completion_errors(model: em.nn.ImageET, images: jax.Array, hidden: jax.Array) -> None:
     print("\n| rule | steps | mean energy | masked MSE |\n|---|---|---|---|")
-    for name, rule in {"as trained": model.block.step, "Accelerated()": em.Accelerated()}.items():
+    for name, rule in {"as trained": model.body.step, "Accelerated()": em.Accelerated()}.items():
         options = {"steps": 64, "step": rule, "record": em.Record(model.decode)}
         runs = jax.vmap(lambda image, hidden, options=options: model.descend(image, hidden, **options))(images, hidden)
         for steps in (1, 2, 4, 8, 16, 64):
@@ -66,10 +66,10 @@ def main(path: str) -> None:
     run = em.load(path)
     model, test = run.model, run.task.split(run.task.open_data())[0].test
     images = jnp.asarray(em.data.take(test, np.linspace(0, len(test) - 1, 256).astype(int))["image"])
-    hidden = run.task.masks(jax.random.split(jax.random.key(0), len(images)), model.patches)
+    hidden = run.task._masks(jax.random.split(jax.random.key(0), len(images)), model.patches)
     print("| weights | rule | evaluations | examples that get there | median share of the fall made |")
     print("|---|---|---|---|---|")
-    compare("trained", model.block, jax.vmap(model.embed)(images[::16], hidden[::16]))
+    compare("trained", model.body, jax.vmap(model.embed)(images[::16], hidden[::16]))
     compare(
         "random", em.nn.ETBlock(128, 8, 16, 256, rngs=nnx.Rngs(0)), jax.random.normal(jax.random.key(1), (16, 17, 128))
     )

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from energy_models.core.recording import Record
     from energy_models.core.result import Descent, Status
     from energy_models.core.rules import Step, StepRule
-    from energy_models.errors import InputError
+    from energy_models.errors import InputError, TrainingError
     from energy_models.hopfield._retrieval import retrieve
     from energy_models.runs.curves import learning_curve
     from energy_models.runs.examining import analyse, diagnose, treat
@@ -53,6 +53,7 @@ __all__ = [
     "Step",
     "StepRule",
     "Task",
+    "TrainingError",
     "analyse",
     "analysis",
     "assert_monotone",
@@ -87,7 +88,7 @@ _HOMES = {
     "core.result": ("Descent", "Status"),
     "core.rules": ("Step", "StepRule"),
     "hopfield._retrieval": ("retrieve",),
-    "errors": ("InputError",),
+    "errors": ("InputError", "TrainingError"),
     "runs.curves": ("learning_curve",),
     "runs.examining": ("analyse", "diagnose", "treat"),
     "runs.fitting": ("fit",),

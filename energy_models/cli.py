@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     complete.add_argument("--out", required=True, metavar="DIR")
     complete.add_argument("--seed", type=int, default=0, help="for the random mask")
     hiding = complete.add_mutually_exclusive_group()
-    hiding.add_argument("--hidden", type=float, default=0.5, metavar="SHARE", help="hide random patches (default: 0.5)")
+    hiding.add_argument("--hidden-share", type=float, default=0.5, help="hide random patches (default: 0.5)")
     hiding.add_argument("--box", type=_box, metavar="LEFT,TOP,RIGHT,BOTTOM", help="hide a box, in the picture's pixels")
     hiding.add_argument("--mask", metavar="FILE", help="hide where this picture is white")
 
@@ -196,7 +196,7 @@ def _complete(options: argparse.Namespace) -> None:
     from energy_models.training.folder import to_json
 
     start_jax()
-    hiding = Hiding(options.hidden, options.seed, options.box, options.mask)
+    hiding = Hiding(options.hidden_share, options.seed, options.box, options.mask)
     for result in complete_pictures(load_completer(options.run), options.images, hiding, options.out):
         print(to_json(result))
 

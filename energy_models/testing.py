@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
-from energy_models.core.activations import Layered, widen
+from energy_models.core.activations import Partwise, widen
 from energy_models.core.backtracking import Backtracking
 from energy_models.core.checks import assert_monotone
 from energy_models.core.descent import as_state, descend
@@ -34,14 +34,20 @@ __all__ = [
 
 
 @jax.default_matmul_precision("highest")
-def assert_descends(energy: Energy, x0: PyTree, *, steps: int = 50, step: Any = 0.1, **options: Any) -> Descent:
+def assert_descends(
+    energy: Energy, x0: PyTree, *, steps: int = 50, step: Any = 0.1, min_fall: float = 0.0, **options: Any
+) -> Descent:
     """Descend, and fail if the energy rose, the run stalled, or the gradient is not the energy's.
 
     Takes the arguments of `em.descend`, and returns the run. The gradient is compared with finite
-    differences at the first and the last state.
+    differences at the first and the last state. A flat curve passes, as from a state at rest,
+    unless `min_fall` asks that the last energy be that far below the first.
     """
     run = descend(energy, x0, steps=steps, step=step, **options)
     assert_monotone(run)
+    fall = np.min(run.energy[..., 0] - run.energy[..., -1])
+    if min_fall and fall < min_fall:
+        raise AssertionError(f"the energy fell by {fall:.3g} in all, which is less than min_fall, {min_fall:.3g}")
     stalled = np.asarray(run.status) == Status.STALLED
     if stalled.any():
         raise AssertionError(
@@ -49,7 +55,7 @@ def assert_descends(energy: Energy, x0: PyTree, *, steps: int = 50, step: Any = 
             "fall that the gradient promised. The gradient is wrong or NaN, the activation does not come "
             "from a convex Lagrangian, or the state sits on a kink."
         )
-    for g in (Layered(options.get("activation"))(as_state(x0)), run.activation):
+    for g in (Partwise(options.get("activation"))(as_state(x0)), run.activation):
         assert_gradient_matches(energy, g, args=options.get("args", ()))
     return run
 
@@ -155,7 +161,7 @@ def assert_convex_gradient(activation: PyTree, like: PyTree, *, trials: int = 64
     symmetric (u·Jv = v·Ju) and positive semi-definite, as far as a 16-dimensional Krylov subspace
     shows. If the activation has a `lagrangian`, it must also be that function's gradient.
     """
-    layered = Layered(activation)
+    layered = Partwise(activation)
     flat, unflatten = ravel_pytree(jax.tree.map(widen, as_state(like)))
     tolerance = float(jnp.finfo(flat.dtype).eps) ** 0.5
 

@@ -46,7 +46,7 @@ def trained(tiny_tfds, runs):
 def test_a_run_folder_its_evaluation_and_its_report(trained, tmp_path):
     results = json.loads((trained / "results.json").read_text())
     assert (results["format"], results["task"], results["steps"]) == (1, "et-images", 4)
-    assert results["descent"] == {"examples": 8, "rose": 0, "worst_rise": 0.0}
+    assert results["descent"] == {"examples": 8, "rose": 0, "worst_rise": 0.0, "stalled": 0, "promised": True}
     assert results["baselines"].keys() == {"mean_image", "nearest_neighbour", "linear_gaussian"}
     assert {path.stem for path in trained.glob("figures/*.png")} == {
         "completions",
@@ -93,7 +93,7 @@ def test_completing_pictures_with_each_kind_of_mask(trained, tmp_path, reference
     corner[:2, :4] = True  # the model sees the centre square, columns 8 to 24, at half size
     np.testing.assert_array_equal(changed("--box", "8,0,16,4"), corner)
     np.testing.assert_array_equal(changed("--mask", tmp_path / "mask.png"), corner)
-    assert changed("--hidden", "0.25").mean() == 0.25
+    assert changed("--hidden-share", "0.25").mean() == 0.25
     assert len(list(out.iterdir())) == 6
     assert "hides nothing" in run("complete", trained, picture, "--out", out, "--box", "0,0,2,2", status=2)
     assert "32×16" in run("complete", trained, picture, "--out", out, "--box", "40,0,50,2", status=2)

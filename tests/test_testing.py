@@ -62,7 +62,7 @@ def test_a_gradient_that_descends_but_is_not_the_energys_fails(fault, reference)
         g, keys = {"no key term": (g, frozen), "no gradient": (frozen, None)}.get(
             fault, (g + 0.05 * (frozen - g), None)
         )
-        return em.energies.attention(g, r["wq"], r["wk"], 0.5, keys=keys) + em.energies.dense_memory(g, r["xi"])
+        return em.energies.attention(g, r["wq"], r["wk"], 0.5, key_tokens=keys) + em.energies.dense_memory(g, r["xi"])
 
     with pytest.raises(AssertionError, match="disagrees with finite differences"):
         testing.assert_descends(energy, r["x0"], steps=3, step=0.01, activation=em.LayerNorm())
@@ -141,3 +141,13 @@ def test_strategies_give_the_shapes_and_the_awkward_cases():
     repeated = find(strategy, lambda x: x["a"][0, 0] == x["a"][2, 0] != x["a"][0, 1], settings=patient)
     assert (repeated["a"].shape, repeated["b"].shape, repeated["a"].dtype) == ((3, 2), (), jnp.bfloat16)
     assert not find(strategy, lambda x: not x["a"].any(), settings=patient)["a"].any()
+
+
+def test_a_flat_curve_fails_only_where_a_fall_is_asked_for():
+    def dead(g):
+        return -jnp.sum(jax.nn.relu(g - 5) ** 2)
+
+    testing.assert_descends(dead, jnp.zeros(3), steps=2)
+    with pytest.raises(AssertionError, match="fell by 0 in all"):
+        testing.assert_descends(dead, jnp.zeros(3), steps=2, min_fall=1e-3)
+    testing.assert_descends(dead, jnp.full(3, 6.0), steps=2, min_fall=1e-3)

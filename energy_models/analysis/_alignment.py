@@ -1,6 +1,7 @@
 """Distributed alignment search: is there a subspace of an object's tokens that holds its shape, or its colour?"""
 
 import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,8 @@ from energy_models.nn.taps import Layered
 _BATCH, _SPARSITY, _COOLING = 16, 1e-3, 200.0
 
 
-class Alignment(NamedTuple):
+@dataclass(frozen=True)
+class Alignment:
     """The result of `alignment`. Scores are shares of test pairs that get the counterfactual label."""
 
     basis: Float[np.ndarray, "D d"]
@@ -43,8 +45,8 @@ class _Pairs(NamedTuple):
 def alignment(
     model: Layered,
     scenes: Dataset,
-    feature: str,
     layer: int,
+    feature: str,
     *,
     pairs: int = 2000,
     epochs: int = 20,
@@ -62,8 +64,8 @@ def alignment(
     Args:
         model: A trained classifier of these scenes.
         scenes: From `em.data.open_scenes`.
-        feature: "shape" or "colour".
         layer: The tokens that enter this layer are edited.
+        feature: "shape" or "colour".
         pairs: Counterfactual pairs for training, and as many for testing.
         epochs: Passes over them, in batches of 16.
         learning_rate: Adam's peak rate for R. The mask's is ten times that.

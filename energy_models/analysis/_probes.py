@@ -1,6 +1,7 @@
 """Linear probes of a pair's relation, and whether the model uses what they find."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,8 @@ from energy_models.nn.taps import Layered
 _EPOCHS, _BATCH, _RATE = 10, 64, 1e-2
 
 
-class Probe(NamedTuple):
+@dataclass(frozen=True)
+class Probe:
     """The result of `relation_probe`, on test scenes."""
 
     directions: Float[np.ndarray, "2 T D"]

@@ -85,7 +85,7 @@ class Accelerated:
         at_rest = (point, jnp.zeros_like(size), jnp.full_like(carry.streak, Status.CONVERGED), 0 * carry.streak)
         found, found_size, status, evaluations = if_any(failed, search, at_rest)
 
-        reached, size = problem.choose(fell, proposal, found), jnp.where(fell, size, found_size)
+        reached, size = problem._choose(fell, proposal, found), jnp.where(fell, size, found_size)
         growth = jnp.where(fell & ~carry.limit_met, 2, 1 + _CREEP * carry.streak).astype(size.dtype)
         memory = _Memory(
             size=growth * size,

@@ -67,7 +67,7 @@ class LayerNorm:
 
         return jax.tree.map(per_token, x)
 
-    def tangent(self, x: PyTree, v: PyTree) -> PyTree:
+    def _tangent(self, x: PyTree, v: PyTree) -> PyTree:
         """`v` without its parts along each token's mean and along the token itself, which g ignores."""
 
         def project(tokens: Array, change: Array) -> Array:
@@ -78,7 +78,7 @@ class LayerNorm:
 
         return jax.tree.map(project, x, v)
 
-    def rescale(self, x: PyTree, like: PyTree) -> PyTree:
+    def _rescale(self, x: PyTree, like: PyTree) -> PyTree:
         """The state with the g of `x`, apart from ε, and the mean and spread of `like`."""
 
         def match(tokens: Array, others: Array) -> Array:
@@ -120,7 +120,7 @@ class Identity:
         return jax.tree.map(lambda leaf: widen(leaf) ** 2 / 2, x)
 
 
-class Layered:
+class Partwise:
     """One activation for each part of a state, given as a pytree prefix in which None is the identity."""
 
     def __init__(self, activations: PyTree) -> None:
@@ -141,11 +141,11 @@ class Layered:
 
     def tangent(self, x: PyTree, v: PyTree) -> PyTree:
         """`v` without the directions that a layer norm ignores at `x`."""
-        return self._where_normalised(LayerNorm.tangent, x, v, otherwise=v)
+        return self._where_normalised(LayerNorm._tangent, x, v, otherwise=v)
 
     def rescale(self, x: PyTree, like: PyTree) -> PyTree:
         """`x`, with the tokens under a layer norm at the mean and spread of those of `like`."""
-        return self._where_normalised(LayerNorm.rescale, x, like, otherwise=x)
+        return self._where_normalised(LayerNorm._rescale, x, like, otherwise=x)
 
     def _where_normalised(self, method: Callable[..., PyTree], *states: PyTree, otherwise: PyTree) -> PyTree:
         layers = zip(self.parts, *map(self._structure.flatten_up_to, (otherwise, *states)), strict=True)

@@ -109,7 +109,7 @@ class Loop:
             status, moved = progress.status, jnp.ones_like(moved)
             require_like("edit", x, point.x)
         x = jax.tree.map(lambda new, old: new.astype(old.dtype), x, point.x)
-        ahead = None if progress.point is None or step.point is None else problem.choose(moved, step.point, point)
+        ahead = None if progress.point is None or step.point is None else problem._choose(moved, step.point, point)
         after = _Progress(x, step.carry, status, progress.steps_taken + moved, accepted, ahead)
         evaluations = jnp.where(progress.status == _RUNNING, step.evaluations + (ahead is None), 0).astype(jnp.int32)
         return (
@@ -158,6 +158,6 @@ class Loop:
             steps_taken=end.steps_taken,
             status=status.astype(jnp.int32),
             resolution=self.problem.rounding * jnp.maximum(magnitude[..., :-1], magnitude[..., 1:]),
-            promised=self.problem.provably_descends(x0) & self.rule.promises_descent & (self.edit is None),
+            promised=self.problem._provably_descends(x0) & self.rule.promises_descent & (self.edit is None),
             records=records,
         )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from energy_models.core.activations import Layered, widen
+from energy_models.core.activations import Partwise, widen
 from energy_models.core.compilation import equations, trace_sums
 from energy_models.core.groups import Examples, Groups
 from energy_models.core.validation import is_numeric, require_boolean
@@ -58,7 +58,7 @@ class Problem:
         groups: Groups | None = None,
     ) -> None:
         self.args, self.decay = args, decay
-        self.activation = Layered(activation)
+        self.activation = Partwise(activation)
         self.examples = Examples(groups)
         self.clamp = None if clamp is None else _broadcast_clamp(clamp, x0)
         if decay and not self.activation.has_lagrangian:
@@ -99,7 +99,7 @@ class Problem:
         """`new`, with the clamped entries of `old`."""
         return new if self.clamp is None else jax.tree.map(jnp.where, self.clamp, old, new)
 
-    def choose(self, chosen: Bool[Array, "*groups"], new: Point, old: Point) -> Point:
+    def _choose(self, chosen: Bool[Array, "*groups"], new: Point, old: Point) -> Point:
         """The point `new` for the chosen examples, and `old` for the rest."""
         x, g, gradient = self.examples.select(chosen, (new.x, new.g, new.gradient), (old.x, old.g, old.gradient))
         numbers = ((point.energy, point.terms, point.magnitude) for point in (new, old))
@@ -121,7 +121,7 @@ class Problem:
         _, speed = jax.jvp(self.activation, (point.x,), (point.gradient,))
         return self.examples.largest(jax.tree.map(undo_growth, speed, point.x, point.g))
 
-    def provably_descends(self, x: PyTree) -> Bool[Array, "*groups"]:
+    def _provably_descends(self, x: PyTree) -> Bool[Array, "*groups"]:
         """Whether the proof of descent applies: g has a Lagrangian, and a clamped x has a fixed g."""
         if self.clamp is None or not self.activation.has_lagrangian:
             return jnp.full(self.examples.shape, self.activation.has_lagrangian)

@@ -1,7 +1,7 @@
 """Keeping a function of the state along a descent."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ class Record:
     """
 
     fn: Callable[[PyTree], PyTree] = lambda x: x
+    _: KW_ONLY
     every: int = 1
 
     def __post_init__(self) -> None:

@@ -30,7 +30,10 @@ class Step(NamedTuple):
 
 @runtime_checkable
 class StepRule(Protocol):
-    """How to get from one state to the next. Any object with these three members is a step rule."""
+    """How to get from one state to the next. Any object with these three members is a step rule.
+
+    One that evaluates its next state anyway may also set `looks_ahead = True`, and return that as `Step.point`.
+    """
 
     @property
     def promises_descent(self) -> bool:

@@ -27,7 +27,7 @@ def attention(
     mask: Bool[ArrayLike, "N N"] | None = None,
     valid: Bool[ArrayLike, " N"] | None = None,
     self_attention: bool = True,
-    keys: Float[ArrayLike, "N D"] | None = None,
+    key_tokens: Float[ArrayLike, "N D"] | None = None,
     positions: Real[ArrayLike, " N"] | None = None,
     bias: Float[ArrayLike, "H N N"] | None = None,
     per: Per = None,
@@ -47,7 +47,7 @@ def attention(
         mask: (N, N); `mask[i, j]` is true if query i sees key j.
         valid: (N,); false for padding, which is neither a query nor a key.
         self_attention: Whether a token sees itself.
-        keys: Tokens to take the keys from instead, (N, D). The gradient in `g` then has only the
+        key_tokens: Tokens to take the keys from instead, (N, D). The gradient in `g` then has only the
             queries' term, which is ordinary attention.
         positions: (N,); turns queries and keys by their positions, so that a score sees their distance.
         bias: (H, N, N); added to β q·k. With it the plain formula is used, whatever `implementation` is.
@@ -73,11 +73,11 @@ def attention(
     seen = Visibility(mask, valid, valid, None if self_attention else jnp.arange(tokens))
 
     wq, wk = jnp.asarray(wq), jnp.asarray(wk)
-    if keys is None:
+    if key_tokens is None:
         q, k = jnp.split(project(g, jnp.concatenate([wq, wk])), 2)
     else:
-        require_shape("keys", keys, "N D", N=tokens, D=dim)
-        q, k = project(g, wq), project(as_tokens(keys, valid)[0], wk)
+        require_shape("key_tokens", key_tokens, "N D", N=tokens, D=dim)
+        q, k = project(g, wq), project(as_tokens(key_tokens, valid)[0], wk)
     if positions is not None:
         require_shape("positions", positions, "N", N=tokens)
         q, k = rotate(q, positions), rotate(k, positions)

@@ -24,7 +24,7 @@ def graph_attention(
     weights: Float[ArrayLike, "E *H"] | None = None,
     mixing: Float[ArrayLike, "H H"] | None = None,
     bias: Float[ArrayLike, "E *H"] | None = None,
-    mask: Bool[ArrayLike, " E"] | None = None,
+    edge_mask: Bool[ArrayLike, " E"] | None = None,
     valid: Bool[ArrayLike, " N"] | None = None,
     per: Per = None,
 ) -> Float[Array, "..."]:
@@ -43,10 +43,10 @@ def graph_attention(
         beta: A positive number, or one for each head, (H,).
         senders: Node indices, (E,), in any order. An index out of range is refused, or under `jit` gives NaN.
         receivers: Likewise.
-        weights: (E,) or (E, H). An edge of weight 0 is still an edge: use `mask` to remove it.
+        weights: (E,) or (E, H). An edge of weight 0 is still an edge: use `edge_mask` to remove it.
         mixing: (H, H), from head j to head h.
         bias: (E,) or (E, H).
-        mask: (E,); false for padding edges, whose indices may be anything.
+        edge_mask: (E,); false for padding edges, whose indices may be anything.
         valid: (N,); false for padding nodes, whose edges are left out.
         per: As in `attention`; a node's energy is that of its query.
     """
@@ -55,7 +55,7 @@ def graph_attention(
     nodes, dim = g.shape
     heads, _, width = require_shape("wq", wq, "H D Y", D=dim)
     require_shape("wk", wk, "H D Y", H=heads, D=dim, Y=width)
-    senders, receivers, present, stray = _edges(senders, receivers, mask, valid, nodes)
+    senders, receivers, present, stray = _edges(senders, receivers, edge_mask, valid, nodes)
 
     q, k = (
         contract("nd,de->ne", g, jnp.asarray(w).transpose(1, 0, 2).reshape(dim, -1)).reshape(nodes, heads, width)
@@ -81,8 +81,8 @@ def _edges(
     (count,) = require_shape("senders", senders, "E")
     require_shape("receivers", receivers, "E", E=count)
     if mask is not None:
-        require_shape("mask", mask, "E", E=count)
-    present = jnp.ones(count, bool) if mask is None else require_boolean("mask", mask)
+        require_shape("edge_mask", mask, "E", E=count)
+    present = jnp.ones(count, bool) if mask is None else require_boolean("edge_mask", mask)
     for name, ends in (("senders", senders), ("receivers", receivers)):
         if count and not jnp.issubdtype(jnp.asarray(ends).dtype, jnp.integer):
             raise TypeError(f"{name} must be integers, got {jnp.asarray(ends).dtype}")

@@ -76,6 +76,7 @@ class LayerSweep:
     """
 
     order: Sequence[str]
+    _: KW_ONLY
     size: Float[ArrayLike, ""] = 1.0
     promises_descent = True
 
@@ -90,7 +91,7 @@ class LayerSweep:
         x = point.x
         for number, name in enumerate(self.order):
             x = {**x, name: problem.move(problem.at(x) if number else point, self.size)[name]}
-        return Step(x, self.size)
+        return Step(x, self.size, evaluations=len(self.order) - 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -73,7 +73,12 @@ class BinarySweep:
         order = jnp.arange(len(point.x)) if key is None or self.together else jax.random.permutation(key, len(point.x))
         (s, _), flips = jax.lax.scan(offer, (point.x, self._notes(point)), order)
         status = jnp.where(flips.any(), Status.STEP_LIMIT, Status.CONVERGED)
-        return Step(jnp.where(flips, -s, s) if self.together else s, flips.sum(), status=status)
+        s = jnp.where(flips, -s, s) if self.together else s
+        return Step(s, flips.sum(), status=status, evaluations=self._evaluations(len(s)))
+
+    def _evaluations(self, units: int) -> int:
+        """Of the whole energy, in one sweep."""
+        return units if type(self)._try is BinarySweep._try else 0
 
     def _notes(self, point: Point) -> Any:
         """What to keep about the state between units."""

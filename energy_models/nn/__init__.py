@@ -1,26 +1,29 @@
 """Flax NNX modules. They own parameters, and leave the dynamics to `descend`."""
 
 from energy_models.nn.abstractor import Abstractor
-from energy_models.nn.classifier import ImageClassifier
+from energy_models.nn.classifier import Classification, ImageClassifier
 from energy_models.nn.et_block import ETBlock
 from energy_models.nn.et_checkpoint import load_et_checkpoint
 from energy_models.nn.graphs import GraphBlock, GraphET
 from energy_models.nn.hopfield import HopfieldAssociation, HopfieldLookup, HopfieldPooling
 from energy_models.nn.images import ImageCompleter, ImageET
-from energy_models.nn.language import CausalET, LanguageModel
+from energy_models.nn.language import CausalET, LanguageModel, Reading
 from energy_models.nn.patches import patchify, random_patch_mask, unpatchify
 from energy_models.nn.pretrained.loading import load_pretrained, pretrained_pixels
 from energy_models.nn.relational import RelationalAttention
-from energy_models.nn.seq2seq import Seq2Seq
+from energy_models.nn.seq2seq import Encoded, Seq2Seq
 from energy_models.nn.symbols import PositionalSymbols, RelativeSymbols, RetrievedSymbols
 from energy_models.nn.taps import Layered
 from energy_models.nn.transformer import Transformer
-from energy_models.nn.workspace import ImageWorkspace, Workspace, balance_loss
+from energy_models.nn.workspace import Broadcast, ImageWorkspace, Workspace, Write, balance_loss
 
 __all__ = [
     "Abstractor",
+    "Broadcast",
     "CausalET",
+    "Classification",
     "ETBlock",
+    "Encoded",
     "GraphBlock",
     "GraphET",
     "HopfieldAssociation",
@@ -33,12 +36,14 @@ __all__ = [
     "LanguageModel",
     "Layered",
     "PositionalSymbols",
+    "Reading",
     "RelationalAttention",
     "RelativeSymbols",
     "RetrievedSymbols",
     "Seq2Seq",
     "Transformer",
     "Workspace",
+    "Write",
     "balance_loss",
     "load_et_checkpoint",
     "load_pretrained",
@@ -47,3 +52,7 @@ __all__ = [
     "random_patch_mask",
     "unpatchify",
 ]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)  # without the modules, some of which are named like functions of em.energies

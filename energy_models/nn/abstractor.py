@@ -18,7 +18,7 @@ from energy_models.nn.sublayers import Attend, Dropped, FeedForward, Mask, Parts
 from energy_models.nn.symbols import RelativeSymbols, Symbols, with_positions
 
 Form = Literal["full", "lean", "ablation"]
-_PLAIN = {"symmetric": False, "bias": True, "steps": 1, "gamma": None}
+_PLAIN = {"symmetric": False, "qk_bias": True, "steps": 1, "gamma": None}
 
 
 class AbstractorLayer(nnx.Module):
@@ -74,10 +74,10 @@ class Abstractor(nnx.Module):
         self,
         dim: int,
         symbols: Symbols,
+        *,
         heads: int = 4,
         head_dim: int | None = None,
         hidden: int | None = None,
-        *,
         depth: int = 1,
         form: Form = "full",
         self_attention: bool = True,
@@ -114,13 +114,13 @@ class Abstractor(nnx.Module):
         )
 
     def __call__(
-        self, objects: Float[Array, "*B N D"], valid: Bool[Array, "*B N"] | None = None
+        self, objects: Float[Array, "*B N D"], *, valid: Bool[Array, "*B N"] | None = None
     ) -> Float[Array, "*B N D"]:
         """The last abstract states. Objects that are not `valid` are padding, which no other sees."""
-        return self.trace(objects, valid)[0]
+        return self.trace(objects, valid=valid)[0]
 
     def trace(
-        self, objects: Float[Array, "*B N D"], valid: Bool[Array, "*B N"] | None = None
+        self, objects: Float[Array, "*B N D"], *, valid: Bool[Array, "*B N"] | None = None
     ) -> tuple[Float[Array, "*B N D"], list[Descent]]:
         """The same, and each layer's descent if it takes more than one step."""
         if objects.ndim < 2 or objects.shape[-1] != self.dim:

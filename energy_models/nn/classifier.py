@@ -1,7 +1,8 @@
 """One image classifier, whose body is a ViT, an Associative Transformer or an Energy Transformer."""
 
 import functools
-from typing import Any, Literal, NamedTuple, get_args
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,9 @@ Norms = Literal["all", "input", "none"]
 _AIT_DEPTHS = {"small": 2, "medium": 6, "base": 12}
 
 
-class Classification(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Classification:
     """What an `ImageClassifier` makes of a batch."""
 
     logits: Float[Array, "B classes"]
@@ -47,7 +50,7 @@ class ImageClassifier(nnx.Module):
             "cls_and_mean" joins that token to the mean of the others.
         norms: "all" has the three norms above, and "none" none. "input" has one, after the positions are added.
         positions: Add a learned vector to each token. Without it, only a "flatten" head knows where a patch is.
-        question: The width of a vector that comes with each image, and becomes a token before the patches.
+        question_dim: The width of a vector that comes with each image, and becomes a token before the patches.
         mean: Subtracted from the pixels: a number, or one for each channel.
         std: Divides them likewise.
         rngs: For the initial weights.
@@ -63,7 +66,7 @@ class ImageClassifier(nnx.Module):
         head: Head = "flatten",
         norms: Norms = "all",
         positions: bool = False,
-        question: int = 0,
+        question_dim: int = 0,
         mean: float | tuple[float, ...] = 0.0,
         std: float | tuple[float, ...] = 1.0,
         rngs: nnx.Rngs,
@@ -71,11 +74,11 @@ class ImageClassifier(nnx.Module):
         require_choice("head", head, get_args(Head))
         require_choice("norms", norms, get_args(Norms))
         require_count("classes", classes, least=1)
-        require_count("question", question)
+        require_count("question_dim", question_dim)
         rows, columns = patch_grid(image_shape, patch_size)
         self.image_shape, self.patch_size, self.head = tuple(image_shape), patch_size, head
         self.mean, self.std, self.patches = mean, std, rows * columns
-        self.tokens = self.patches + bool(question) + head.startswith("cls")
+        self.tokens = self.patches + bool(question_dim) + head.startswith("cls")
         common: dict[str, Any] = {"param_dtype": body.param_dtype, "rngs": rngs}
 
         def norm(width: int) -> nnx.LayerNorm:
@@ -90,7 +93,7 @@ class ImageClassifier(nnx.Module):
             return nnx.Param(0.5 * jax.random.normal(rngs.params(), (*shape, body.dim), body.param_dtype))
 
         self.encoder = embedding(image_shape[2] * patch_size**2)
-        self.question_encoder = embedding(question) if question else None
+        self.question_encoder = embedding(question_dim) if question_dim else None
         self.cls_token = learned() if head.startswith("cls") else None
         self.positions = learned(self.tokens) if positions else None
         self.input_norm = norm(body.dim) if norms == "input" else None
@@ -144,7 +147,7 @@ class ImageClassifier(nnx.Module):
             return tapped_step(self.body, x, tap)
         return self.body.layers[index](x, tap=tap)[0]
 
-    def pool(self, x: Float[Array, "B N D"]) -> Float[Array, "B F"]:
+    def _pool(self, x: Float[Array, "B N D"]) -> Float[Array, "B F"]:
         """One vector for each image, from the tokens after the last layer."""
         x = self.body.norm(x)
         if self.head == "cls_and_mean":
@@ -153,7 +156,7 @@ class ImageClassifier(nnx.Module):
 
     def read_out(self, x: Float[Array, "B N D"]) -> Float[Array, "B classes"]:
         """The logits, from the tokens after the last layer."""
-        return self.decoder(self.pool(x) if self.head_norm is None else self.head_norm(self.pool(x)))
+        return self.decoder(self._pool(x) if self.head_norm is None else self.head_norm(self._pool(x)))
 
     def embed(self, images: Float[Array, "B H W C"], questions: Float[Array, "B Q"] | None = None) -> Array:
         """The tokens, (B, N, D): any CLS, then any question, then the patches row by row."""

@@ -1,6 +1,7 @@
 """The Energy Transformer block."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -87,8 +88,8 @@ class ETBlock(nnx.Module):
         require_count("head_dim", head_dim, least=1)
         require_count("memories", memories)
         require_choice("memory", memory, ("relu", "logsumexp", "gelu"))
-        self.beta = head_dim**-0.5 if beta is None else beta
-        require_positive_number("beta", self.beta)
+        self._beta = head_dim**-0.5 if beta is None else beta
+        require_positive_number("beta", self._beta)
         _require_terms(terms or {}, {"attention": heads, "memory": memories})
 
         self.dim, self.steps, self.step, self.eps = dim, steps, step, eps
@@ -105,7 +106,7 @@ class ETBlock(nnx.Module):
 
         self.wq = normal(1, heads, dim, head_dim) if heads else None
         self.wk = normal(1, heads, dim, head_dim) if heads else None
-        self.log_beta = logarithm(self.beta, heads) if heads and learn_beta else None
+        self.log_beta = logarithm(self._beta, heads) if heads and learn_beta else None
         self.memories = normal(0.5, memories, dim) if memories else None
         self.log_memory_beta = logarithm(1.0) if memories and memory == "logsumexp" else None
         self.log_gamma = logarithm(1.0)
@@ -115,6 +116,11 @@ class ETBlock(nnx.Module):
     def __call__(self, x: Float[Array, "N D"], **options: Any) -> Float[Array, "N D"]:
         """The tokens after the descent. Takes the options of `descend`."""
         return self.descend(x, **options).state
+
+    @property
+    def beta(self) -> Any:
+        """Attention's inverse temperature: a number, or if it is learned one for each head."""
+        return self._beta if self.log_beta is None else jnp.exp(self.log_beta[...])
 
     @property
     def norm(self) -> LayerNorm:
@@ -141,7 +147,7 @@ class ETBlock(nnx.Module):
         *,
         mask: Bool[Array, "N N"] | None = None,
         valid: Bool[Array, " N"] | None = None,
-        keys: Float[Array, "N D"] | None = None,
+        key_tokens: Float[Array, "N D"] | None = None,
         per: Per = None,
     ) -> dict[str, Float[Array, "..."]]:
         """The terms of the energy of normalised tokens. The keywords are those of `attention`.
@@ -157,7 +163,7 @@ class ETBlock(nnx.Module):
                 mask=mask,
                 valid=valid,
                 self_attention=self.self_attention,
-                keys=None if keys is None else keys.astype(tokens.dtype),
+                key_tokens=None if key_tokens is None else key_tokens.astype(tokens.dtype),
                 per=per,
                 implementation=self.implementation,
                 **self._distances(jnp.arange(len(g)), len(g)),
@@ -179,14 +185,14 @@ class ETBlock(nnx.Module):
     def _descend(self, energy: Callable[[Array], Any], x: Float[Array, "N D"], **options: Any) -> Descent:
         require_shape("x", x, "N D", D=self.dim)
         options = {"steps": self.steps, "step": self.step, "recompute": self.recompute, **options}
-        return descend(energy, x, activation=self.norm, **options)
+        return descend(energy, x, activation=options.pop("activation", self.norm), **options)
 
     def _heads(self) -> tuple[Array, Array, Any]:
         """wq, wk and β."""
         if self.wq is None or self.wk is None:
             raise ValueError("this block has no attention heads")
         wq, wk = self._cast(self.wq[...], self.wk[...])
-        return wq, wk, self.beta if self.log_beta is None else jnp.exp(self.log_beta[...])
+        return wq, wk, self.beta
 
     def _distances(self, positions: Array, keys: int) -> dict[str, Any]:
         """The keywords by which attention learns of the tokens' places."""
@@ -197,7 +203,7 @@ class ETBlock(nnx.Module):
     def _local_terms(self, g: Array, valid: Array | None, *, per_token: bool) -> dict[str, Array]:
         """All the terms but attention."""
         options: dict[str, Any] = ({} if valid is None else {"valid": valid}) | ({"per": "token"} if per_token else {})
-        terms = {name: term(g, **options) for name, term in self.terms.items()}
+        terms = {name: _called(name, term, g, options) for name, term in self.terms.items()}
         if self.memories is not None:
             terms["memory"] = self._memory_energy(*self._cast(g, self.memories[...]), **options)
         return terms
@@ -228,8 +234,20 @@ class _QueriesOnly:
         return None
 
     def step(self, problem: Problem, point: Point, carry: None, t: Array, key: Any) -> Step:
-        push = jax.grad(lambda g: sum(self.energy(g, keys=point.g).values()))(point.g)
+        push = jax.grad(lambda g: sum(self.energy(g, key_tokens=point.g).values()))(point.g)
         return Step(problem.move(point._replace(gradient=push), self.size), self.size)
+
+
+def _called(name: str, term: Callable[..., Array], g: Array, options: Mapping[str, Any]) -> Array:
+    if options:
+        try:
+            inspect.signature(term).bind(g, **options)
+        except TypeError:
+            raise TypeError(
+                f"with padding, on graphs and in a causal model, the term {name!r} must take (g, *, valid=None, "
+                'per=None): it leaves out tokens that are not valid, and for per="token" gives each one\'s energy'
+            ) from None
+    return term(g, **options)
 
 
 def _require_terms(terms: Mapping[str, Any], built_in: Mapping[str, int]) -> None:

@@ -33,10 +33,16 @@ class GraphBlock(nnx.Module):
         self.block = block
         self.mixing = nnx.Param(jnp.eye(len(block._heads()[0]), dtype=block.param_dtype)) if mixing else None
 
+    def __call__(
+        self, x: Float[Array, "N D"], senders: Int[Array, " E"], receivers: Int[Array, " E"], **options: Any
+    ) -> Float[Array, "N D"]:
+        """The nodes after the descent. Takes the options of `descend`."""
+        return self.descend(x, senders, receivers, **options).state
+
     def energy(
         self, g: Float[Array, "N D"], senders: Int[Array, " E"], receivers: Int[Array, " E"], **edges: Any
     ) -> dict[str, Float[Array, " N"]]:
-        """Each node's share of each term. `edges` are `weights`, `bias`, `mask` and `valid`."""
+        """Each node's share of each term. `edges` are `weights`, `bias`, `edge_mask` and `valid`."""
         wq, wk, beta = self.block._heads()
         mixing = None if self.mixing is None else self.mixing[...]
         attention = energies.graph_attention(
@@ -51,7 +57,7 @@ class GraphBlock(nnx.Module):
 
         With `groups`, each of several packed graphs gets its own curve. Without, there is one.
         """
-        edges = {name: options.pop(name) for name in ("weights", "bias", "mask", "valid") if name in options}
+        edges = {name: options.pop(name) for name in ("weights", "bias", "edge_mask", "valid") if name in options}
 
         def energy(g: Float[Array, "N D"]) -> dict[str, Array]:
             terms = self.energy(g, senders, receivers, **edges)
@@ -143,7 +149,7 @@ class GraphET(nnx.Module):
             scoring = {"bias": self.edge_map(jnp.hstack([graphs["edges"], at_cls]))}
         else:
             scoring = {"weights": _convolved(x0, graphs, self.kernel[...]) * self.edge_map(graphs["edges"])}
-        return {**ends, **scoring, "mask": graphs["edge_mask"], "valid": graphs["node_mask"]}
+        return {**ends, **scoring, "edge_mask": graphs["edge_mask"], "valid": graphs["node_mask"]}
 
     def descend(self, graphs: Packed, *, key: PRNGKeyArray | None = None, **options: Any) -> list[Descent]:
         """Each block's descent, with one curve per graph. `options` go to `em.descend`."""

@@ -133,8 +133,8 @@ class HopfieldAssociation(nnx.Module):
         if np.shape(betas) not in ((), (heads,)):
             raise ValueError(f"beta must be one number or have shape (H={heads},), got {np.shape(betas)}")
         require_positive("beta", betas)
-        self.beta = tuple(np.broadcast_to(betas, heads).astype(float).tolist())
-        self.log_beta = nnx.Param(jnp.log(jnp.asarray(self.beta, param_dtype))) if learn_beta else None
+        self._beta = tuple(np.broadcast_to(betas, heads).astype(float).tolist())
+        self.log_beta = nnx.Param(jnp.log(jnp.asarray(self._beta, param_dtype))) if learn_beta else None
 
     def __call__(
         self,
@@ -159,6 +159,11 @@ class HopfieldAssociation(nnx.Module):
         require_shape("values", values, "N D", N=len(stored), D=self.widths[2])
         read = jnp.einsum("hln,hny->lhy", weights, self._heads("values", values, mask))
         return self._apply(self.projections, "output", read.reshape(len(states), -1))
+
+    @property
+    def beta(self) -> Float[Array, " H"]:
+        """Each head's inverse temperature, learned or fixed."""
+        return jnp.asarray(self._beta) if self.log_beta is None else jnp.exp(self.log_beta[...])
 
     def weights(self, states: Array, stored: Array | None = None, *, mask: Mask = None) -> Float[Array, "H L N"]:
         """The weights A behind the output. The zero pattern, if there is one, comes last."""
@@ -188,8 +193,7 @@ class HopfieldAssociation(nnx.Module):
             usable = jnp.broadcast_to(require_boolean("mask", mask), (rows, count))
             usable = jnp.pad(usable, ((0, 0), (0, int(self.zero_pattern))), constant_values=True)
         q, k = self._heads("states", states, None), self._heads("stored", stored, mask)
-        beta = jnp.asarray(self.beta) if self.log_beta is None else jnp.exp(self.log_beta[...])
-        return jax.vmap(jax.vmap(fn, (0, None, None, 0)), (0, 0, 0, None))(q, k, beta, usable)
+        return jax.vmap(jax.vmap(fn, (0, None, None, 0)), (0, 0, 0, None))(q, k, self.beta, usable)
 
     def _heads(self, name: str, rows: Array, mask: Mask) -> Float[Array, "H rows Y"]:
         if mask is not None:  # not even a NaN in the padding gets through
@@ -243,7 +247,7 @@ class HopfieldLookup(nnx.Module):
     """
 
     def __init__(
-        self, dim: int, patterns: Any, heads: int = 1, *, values: Any = "tied", rngs: nnx.Rngs, **options: Any
+        self, dim: int, patterns: Any, *, heads: int = 1, values: Any = "tied", rngs: nnx.Rngs, **options: Any
     ) -> None:
         dtype = options.get("param_dtype", jnp.float32)
         learned = np.ndim(patterns) == 0

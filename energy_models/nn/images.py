@@ -13,22 +13,22 @@ from energy_models.nn.et_block import ETBlock
 from energy_models.nn.patches import patch_grid, patchify, unpatchify
 from energy_models.nn.transformer import Transformer
 
-Block = TypeVar("Block", ETBlock, Transformer)
+Body = TypeVar("Body", ETBlock, Transformer)
 
 
-class ImageCompleter(nnx.Module, Generic[Block]):
-    """Fills in the hidden patches of an image, by way of an `ETBlock` or a `Transformer`.
+class ImageCompleter(nnx.Module, Generic[Body]):
+    """Fills in the hidden patches of an image, by way of a `Transformer`; `ImageET` has an `ETBlock` instead.
 
         x0 = [CLS; MASK if hidden, else patch · W_enc + b_enc] + positions
-        prediction = norm(block(x0) without CLS) · W_dec + b_dec
+        prediction = norm(body(x0) without CLS) · W_dec + b_dec
 
-    The norm is the block's own. Every token moves, so visible patches are predicted too. Methods
+    The norm is the body's own. Every token moves, so visible patches are predicted too. Methods
     take one image, channels last.
 
     Args:
         image_shape: (height, width, channels).
         patch_size: The side of a patch, in pixels.
-        block: Sets the width and the type of the parameters.
+        body: Sets the width and the type of the parameters.
         mean: Subtracted from the pixels on the way in: a number, or one for each channel.
         std: Divides them likewise. Predictions are on the scale of the input.
         rngs: For the initial weights.
@@ -38,33 +38,35 @@ class ImageCompleter(nnx.Module, Generic[Block]):
         self,
         image_shape: tuple[int, int, int],
         patch_size: int,
-        block: Block,
+        body: Body,
         *,
         mean: float | tuple[float, ...] = 0.0,
         std: float | tuple[float, ...] = 1.0,
         rngs: nnx.Rngs,
     ) -> None:
+        if isinstance(body, ETBlock) != isinstance(self, ImageET):  # or the descents would go unchecked
+            raise TypeError("an ImageET takes an ETBlock, and an ImageCompleter a Transformer")
         rows, columns = patch_grid(image_shape, patch_size)
         self.image_shape, self.patch_size, self.patches = tuple(image_shape), patch_size, rows * columns
         self.mean, self.std = mean, std
-        pixels, dtype = image_shape[2] * patch_size**2, block.param_dtype
+        pixels, dtype = image_shape[2] * patch_size**2, body.param_dtype
 
         def embedding(scale: float, *shape: int) -> nnx.Param:
-            return nnx.Param(scale * jax.random.normal(rngs.params(), (*shape, block.dim), dtype))
+            return nnx.Param(scale * jax.random.normal(rngs.params(), (*shape, body.dim), dtype))
 
-        self.encoder = nnx.Linear(pixels, block.dim, param_dtype=dtype, rngs=rngs)
+        self.encoder = nnx.Linear(pixels, body.dim, param_dtype=dtype, rngs=rngs)
         self.cls_token, self.mask_token = embedding(0.02), embedding(0.02)
         # Position is all that tells hidden patches apart, so it starts as large as a patch's code.
         self.positions = embedding(1.0, self.patches + 1)
-        self.block: Block = block
-        quiet = nnx.initializers.normal(0.1 / block.dim**0.5)
-        self.decoder = nnx.Linear(block.dim, pixels, kernel_init=quiet, param_dtype=dtype, rngs=rngs)
+        self.body: Body = body
+        quiet = nnx.initializers.normal(0.1 / body.dim**0.5)
+        self.decoder = nnx.Linear(body.dim, pixels, kernel_init=quiet, param_dtype=dtype, rngs=rngs)
 
     def __call__(
         self, image: Float[Array, "height width C"], hidden: Bool[Array, " N"], **options: Any
     ) -> Float[Array, "height width C"]:
         """The predicted image. `hidden` is true for each patch, row by row, that the model may not see."""
-        return self.decode(self.block(self.embed(image, hidden), **options))
+        return self.decode(self.body(self.embed(image, hidden), **options))
 
     def embed(self, image: Float[Array, "height width C"], hidden: Bool[Array, " N"]) -> Float[Array, "N+1 D"]:
         """The first state, CLS in front."""
@@ -81,7 +83,7 @@ class ImageCompleter(nnx.Module, Generic[Block]):
 
     def decode(self, x: Float[Array, "N+1 D"]) -> Float[Array, "height width C"]:
         """The image that a state stands for."""
-        image = unpatchify(self.decoder(self.block.norm(x[1:])), self.patch_size, self.image_shape)
+        image = unpatchify(self.decoder(self.body.norm(x[1:])), self.patch_size, self.image_shape)
         return image * jnp.asarray(self.std) + jnp.asarray(self.mean)
 
     def loss(
@@ -98,20 +100,20 @@ class ImageCompleter(nnx.Module, Generic[Block]):
 
     def flops(self) -> int:
         """The operations in the matrix products of one prediction."""
-        return self.block.flops(self.patches + 1) + 4 * self.patches * self.encoder.kernel.size
+        return self.body.flops(self.patches + 1) + 4 * self.patches * self.encoder.kernel.size
 
 
 class ImageET(ImageCompleter[ETBlock]):
-    """The Energy Transformer for image completion: an `ImageCompleter` whose block descends an energy."""
+    """The Energy Transformer for image completion: an `ImageCompleter` whose body descends an energy."""
 
     def descend(self, image: Float[Array, "height width C"], hidden: Bool[Array, " N"], **options: Any) -> Descent:
         """The descent behind a prediction. `options` go to `ETBlock.descend`."""
-        return self.block.descend(self.embed(image, hidden), **options)
+        return self.body.descend(self.embed(image, hidden), **options)
 
     def decode_memories(self) -> Float[Array, "M p p C"]:
         """Each memory as a patch: the direction ξ · W_dec in which it moves the prediction."""
-        if self.block.memories is None:
-            raise ValueError("this model's block has no memories")
+        if self.body.memories is None:
+            raise ValueError("this model's body has no memories")
         shape = (self.patch_size, self.patch_size, self.image_shape[2])
-        directions = self.block.memories[...] @ self.decoder.kernel[...]
+        directions = self.body.memories[...] @ self.decoder.kernel[...]
         return jax.vmap(lambda patch: unpatchify(patch[None], self.patch_size, shape))(directions)

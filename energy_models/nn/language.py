@@ -1,7 +1,8 @@
 """Models of sequences of symbols: a causal Energy Transformer, and the embedding and read-out around it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,15 +45,20 @@ class CausalET(nnx.Module):
         self.blocks, self.rounds = nnx.List(blocks), rounds
         self.dim, self.param_dtype = blocks[0].dim, blocks[0].param_dtype
 
+    def __call__(self, x: Float[Array, "N D"], **options: Any) -> Float[Array, "N D"]:
+        """The tokens after the last round. Takes the options of `descend`."""
+        return self.descend(x, **options)[-1].state
+
     @property
     def norm(self) -> LayerNorm:
         """The last block's activation."""
         return self.blocks[-1].norm
 
-    def descend(self, x: Float[Array, "N D"], window: Window | None = None, **options: Any) -> list[Descent]:
+    def descend(self, x: Float[Array, "N D"], *, window: Window | None = None, **options: Any) -> list[Descent]:
         """Each round's descent, with one curve per token. The last one's state is the output.
 
-        Without a `window` a token sees all the earlier ones. `options` go to `em.descend`.
+        A token sees all the earlier ones; `window` is for `LanguageModel`'s own use.
+        `options` go to `em.descend`.
         """
         require_shape("x", x, "N D", D=self.dim)
         window, runs = window or Window(len(x), len(x)), []
@@ -77,7 +83,9 @@ def _round(block: ETBlock, x: Float[Array, "N D"], window: Window, options: dict
     return block._descend(energy, x, groups=Groups(jnp.arange(len(x)), len(x)), **options)
 
 
-class Reading(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Reading:
     """What a `LanguageModel` makes of some symbols."""
 
     logits: Float[Array, "N V"]
@@ -116,9 +124,9 @@ class LanguageModel(nnx.Module):
 
     def __call__(self, symbols: Int[Array, " N"], hidden: Bool[Array, " N"] | None = None) -> Float[Array, "N V"]:
         """The logits of each next symbol or, in a masked model, of each symbol itself."""
-        return self.read(symbols, hidden).logits
+        return self.trace(symbols, hidden).logits
 
-    def read(
+    def trace(
         self, symbols: Int[Array, " N"], hidden: Bool[Array, " N"] | None = None, *, cache: Cache | None = None
     ) -> Reading:
         """The logits with the descents behind them. `cache`, from the last reading, continues its sequence."""
@@ -131,9 +139,9 @@ class LanguageModel(nnx.Module):
         x = self.embedding[...][symbols if hidden is None else jnp.where(hidden, self.vocabulary, symbols)]
         window = None if self.window is None else Window(self.window, tokens, cache)
         if isinstance(self.body, Transformer):
-            runs, x = [], self.body(x, window)
+            runs, x = [], self.body(x, window=window)
         else:
-            runs = [self.body.descend(x)] if isinstance(self.body, ETBlock) else self.body.descend(x, window)
+            runs = [self.body.descend(x)] if isinstance(self.body, ETBlock) else self.body.descend(x, window=window)
             x = runs[-1].state
         return Reading(self.decoder(self.body.norm(x)), runs, None if window is None else window.cache)
 
@@ -153,7 +161,7 @@ class LanguageModel(nnx.Module):
             raise ValueError("the prompt needs at least one symbol")
 
         def take_in(symbols: Array, cache: Cache) -> tuple[Array, Any]:
-            reading = self.read(symbols, cache=cache)
+            reading = self.trace(symbols, cache=cache)
             return reading.logits[-1], reading.cache
 
         def advance(last: tuple[Array, Cache], t: Array) -> tuple[tuple[Array, Any], Array]:
@@ -162,7 +170,7 @@ class LanguageModel(nnx.Module):
             return take_in(symbol[None], last[1]), symbol
 
         first = (len(prompt) - 1) % self.window + 1  # a long prompt is read a window at a time
-        start = self.read(prompt[:first])
+        start = self.trace(prompt[:first])
         last: Any = (start.logits[-1], start.cache)
         last, _ = jax.lax.scan(
             lambda last, more: (take_in(more, last[1]), None), last, prompt[first:].reshape(-1, self.window)

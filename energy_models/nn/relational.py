@@ -32,7 +32,7 @@ class RelationalAttention(nnx.Module):
         head_dim: Each head's width Y. The default is D // H.
         activation: σ: a softmax over j, or "sigmoid", "tanh" or "identity" entry by entry.
         symmetric: Use the queries' weights for the keys too.
-        bias: Whether queries and keys have biases.
+        qk_bias: Whether queries and keys have biases.
         lean: The paper's form for order and SET: no 1/√Y and no W_o. Values are D / H wide, the heads
             are joined, and the values' bias is added after the sum.
         steps: Steps of `energies.relational`. One is the formula above; more are not in the paper.
@@ -48,7 +48,7 @@ class RelationalAttention(nnx.Module):
         *,
         activation: RelationActivation = "softmax",
         symmetric: bool = False,
-        bias: bool = True,
+        qk_bias: bool = True,
         lean: bool = False,
         steps: int = 1,
         gamma: float | None = None,
@@ -72,8 +72,8 @@ class RelationalAttention(nnx.Module):
 
         start = nnx.initializers.glorot_uniform() if lean else small_heads(dim, heads, head_dim)
         linear = functools.partial(nnx.Linear, kernel_init=start, param_dtype=param_dtype, rngs=rngs)
-        self.query = linear(dim, heads * head_dim, use_bias=bias)
-        self.key = None if symmetric else linear(dim, heads * head_dim, use_bias=bias)
+        self.query = linear(dim, heads * head_dim, use_bias=qk_bias)
+        self.key = None if symmetric else linear(dim, heads * head_dim, use_bias=qk_bias)
         self.value = linear(dim, dim if lean else heads * head_dim, use_bias=not lean)
         self.out = None if lean else linear(heads * head_dim, dim, use_bias=False)
         self.offset = nnx.Param(jnp.zeros(dim, param_dtype))
@@ -102,7 +102,7 @@ class RelationalAttention(nnx.Module):
         if self.steps > 1:
             run = self.descend(objects, symbols, mask=mask, pairwise=pairwise)
             return run.state + self.offset[...], run
-        weights, values = self.weights(objects, mask), self._values(objects, symbols, pairwise)
+        weights, values = self.weights(objects, mask=mask), self._values(objects, symbols, pairwise)
         if self.dropout is not None:
             weights = self.dropout(weights)
         mixed = merge_heads(jnp.einsum("...hij,ihjy->...hiy", weights, values) if pairwise else weights @ values)
@@ -117,7 +117,7 @@ class RelationalAttention(nnx.Module):
         return contract("...iy,...jy->...ij", q * self.scale, k)
 
     def weights(
-        self, objects: Float[Array, "*B N D"], mask: Bool[Array, "*#B #N N"] | None = None
+        self, objects: Float[Array, "*B N D"], *, mask: Bool[Array, "*#B #N N"] | None = None
     ) -> Float[Array, "*B H N N"]:
         """σ(R), and 0 where the mask is false."""
         relations = self.relations(objects)

@@ -1,7 +1,8 @@
 """Sequence-to-sequence models from an encoder, Abstractors and a decoder that attends to several of them."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,9 @@ Architecture = Literal["a", "b", "c", "d", "e"]
 Source = Float[Array, "*B N F"] | Int[Array, "*B N"]
 
 
-class Encoded(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Encoded:
     """What the decoder attends to."""
 
     contexts: list[Float[Array, "*B N D"]]
@@ -113,12 +116,12 @@ class Seq2Seq(nnx.Module):
         self.read_out = parts.linear(dim, classes)
 
     def __call__(
-        self, source: Source, target: Int[Array, "*B T"], valid: Bool[Array, "*B N"] | None = None
+        self, source: Source, target: Int[Array, "*B T"], *, valid: Bool[Array, "*B N"] | None = None
     ) -> Float[Array, "*B T classes"]:
         """The logits of each entry of the target, given the source and the entries before it."""
-        return self.decode(self.encode(source, valid), target)
+        return self.decode(self.encode(source, valid=valid), target)
 
-    def encode(self, source: Source, valid: Bool[Array, "*B N"] | None = None) -> Encoded:
+    def encode(self, source: Source, *, valid: Bool[Array, "*B N"] | None = None) -> Encoded:
         """The decoder's contexts. Entries of the source that are not `valid` are padding."""
         mask = None if valid is None else require_boolean("valid", valid)[..., None, :]
         encoded = embedded = self.drop(with_positions(self.source(source)))
@@ -127,7 +130,7 @@ class Seq2Seq(nnx.Module):
         contexts, runs = [encoded] if self.shows_encoder else [], []
         objects = embedded if self.reads_source else encoded
         for abstractor in self.abstractors:
-            objects, descents = abstractor.trace(objects, valid)
+            objects, descents = abstractor.trace(objects, valid=valid)
             contexts.append(objects)
             runs += descents
         return Encoded(contexts, mask, runs)
@@ -140,7 +143,7 @@ class Seq2Seq(nnx.Module):
             x = layer(x, causal, encoded)
         return self.read_out(x)
 
-    def generate(self, source: Source, length: int, valid: Bool[Array, "*B N"] | None = None) -> Int[Array, "*B T"]:
+    def generate(self, source: Source, length: int, *, valid: Bool[Array, "*B N"] | None = None) -> Int[Array, "*B T"]:
         """Greedy decoding of `length` entries, without dropout. It is one compiled loop for the whole batch."""
         require_count("length", length, least=1)
         model = nnx.clone(self)
@@ -150,7 +153,7 @@ class Seq2Seq(nnx.Module):
 
 @jax.jit(static_argnums=3)
 def _greedy(model: Seq2Seq, source: Source, valid: Array | None, length: int) -> Int[Array, "*B T"]:
-    encoded = model.encode(source, valid)
+    encoded = model.encode(source, valid=valid)
 
     def extend(place: Array, target: Array) -> Array:
         return target.at[..., place].set(model.decode(encoded, target)[..., place, :].argmax(-1).astype(jnp.int32))

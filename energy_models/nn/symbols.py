@@ -61,7 +61,7 @@ class RetrievedSymbols(nnx.Module):
     """
 
     def __init__(
-        self, dim: int, count: int = 64, heads: int = 4, *, param_dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+        self, dim: int, count: int = 64, *, heads: int = 4, param_dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
     ) -> None:
         require_count("count", count, least=1)
         require_count("heads", heads, least=1)

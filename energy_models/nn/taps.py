@@ -30,7 +30,10 @@ class Layered(Protocol):
         """The tokens before the first layer."""
 
     def layer(self, index: int, x: Float[Array, "B N D"], tap: Tap) -> Float[Array, "B N D"]:
-        """One layer. It taps its "attention" (B, H, N, N), and its MLP's "preactivation" and "units" (B, N, M)."""
+        """One layer. It taps its "attention" (B, H, N, N), and its MLP's "preactivation" and "units" (B, N, M).
+
+        To tap is to call `tap(name, value)`, and to go on with the value that it returns.
+        """
 
     def read_out(self, x: Float[Array, "B N D"]) -> Float[Array, "B classes"]:
         """The logits, from the tokens after the last layer."""

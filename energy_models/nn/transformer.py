@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from energy_models.core.validation import require_choice, require_count
+from energy_models.core.validation import require_boolean, require_choice, require_count
 from energy_models.nn.attention import Attention
 from energy_models.nn.taps import Tap, untapped
 from energy_models.nn.window import Window
@@ -47,16 +47,22 @@ class TransformerLayer(nnx.Module):
         self.workspace_norm, self.workspace = None if workspace is None else norm(), workspace
 
     def __call__(
-        self, x: Float[Array, "*B N D"], window: Window | None = None, tap: Tap = untapped
+        self,
+        x: Float[Array, "*B N D"],
+        *,
+        mask: Bool[Array, "*#B #N N"] | None = None,
+        valid: Bool[Array, "*B N"] | None = None,
+        window: Window | None = None,
+        tap: Tap = untapped,
     ) -> tuple[Array, Broadcast | None]:
         if self.attention is not None and self.attention_norm is not None:
-            x = x + self._scaled(0, self.attention(self.attention_norm(x), window=window, tap=tap))
+            x = x + self._scaled(0, self.attention(self.attention_norm(x), mask=mask, window=window, tap=tap))
         g = self.mlp_norm(x)
         units = _ACTIVATIONS[self.activation](tap("preactivation", self.expand(g)))
         update = self._scaled(1, self.contract(tap("units", units if self.gated is None else units * self.gated(g))))
         if self.workspace is None or self.workspace_norm is None:
             return x + update, None
-        broadcast = self.workspace.broadcast(self.workspace_norm(update))
+        broadcast = self.workspace.trace(self.workspace_norm(update), valid=valid)
         return x + broadcast.output, broadcast
 
     def _scaled(self, branch: int, update: Array) -> Array:
@@ -129,17 +135,30 @@ class Transformer(nnx.Module):
         self.layers = nnx.List([layer() for _ in range(depth)])
         self.final_norm = norm() if final_norm else None
 
-    def __call__(self, x: Float[Array, "*B N D"], window: Window | None = None) -> Float[Array, "*B N D"]:
-        """The tokens after the last layer. With a `window`, each sees only itself and earlier ones."""
-        return self.trace(x, window)[0]
+    def __call__(self, x: Float[Array, "*B N D"], **options: Any) -> Float[Array, "*B N D"]:
+        """The tokens after the last layer. Takes the options of `trace`."""
+        return self.trace(x, **options)[0]
 
-    def trace(self, x: Float[Array, "*B N D"], window: Window | None = None) -> tuple[Array, list[Broadcast]]:
-        """The same, and what each workspace did."""
+    def trace(
+        self,
+        x: Float[Array, "*B N D"],
+        *,
+        mask: Bool[Array, "N N"] | None = None,
+        valid: Bool[Array, "*B N"] | None = None,
+        window: Window | None = None,
+    ) -> tuple[Array, list[Broadcast]]:
+        """The same, and what each workspace did. `window` is for `LanguageModel`'s own use.
+
+        `mask[i, j]` is true if token i sees token j in attention, and `valid` is false for padding.
+        """
         if x.ndim < 2 or x.shape[-1] != self.dim:
             raise ValueError(f"x must have shape (..., N, D={self.dim}), got {x.shape}")
+        if valid is not None:
+            x = jnp.where(require_boolean("valid", valid)[..., None], x, 0)
+            mask = valid[..., None, :] if mask is None else mask & valid[..., None, :]
         broadcasts = []
         for layer in self.layers:
-            x, broadcast = layer(x, window)
+            x, broadcast = layer(x, mask=mask, valid=valid, window=window)
             broadcasts += [] if broadcast is None else [broadcast]
         return x, broadcasts
 

@@ -1,6 +1,7 @@
 """The Associative Transformer's global workspace, and its nearest rival."""
 
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from energy_models.core.result import Descent
 from energy_models.core.validation import require_boolean, require_choice, require_count, require_positive_number
+from energy_models.energies._modern import Separation
 from energy_models.hopfield._retrieval import retrieve
 from energy_models.nn.attention import Attention
 
-Separation = Literal["softmax", "sparsemax", "entmax"]
 
-
-class Write(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Write:
     """One batch's write, by S heads into M slots. Tokens are numbered across the batch, 0 to T − 1."""
 
     chosen: Int[Array, "S M k"]
@@ -30,7 +32,9 @@ class Write(NamedTuple):
     """cv² of the tokens' summed gates, and of how often they were chosen. The balance loss is a multiple of its sum."""
 
 
-class Broadcast(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Broadcast:
     """What a workspace did with some tokens."""
 
     tokens: Float[Array, "*B E"]
@@ -70,11 +74,11 @@ class Workspace(nnx.Module):
     def __init__(
         self,
         dim: int,
+        *,
         slots: int = 32,
         slot_dim: int = 32,
         heads: int = 8,
         top_k: int | None = 512,
-        *,
         momentum: float = 0.9,
         beta: float = 1.0,
         learn_beta: bool = False,
@@ -95,7 +99,7 @@ class Workspace(nnx.Module):
         if not 0 <= momentum <= 1:
             raise ValueError(f"momentum must be from 0 to 1, got {momentum}")
         self.heads, self.top_k, self.momentum, self.write_gradient = heads, top_k, momentum, write_gradient
-        self.beta, self.steps, self.separation, self.reset_every = beta, steps, separation, reset_every
+        self._beta, self.steps, self.separation, self.reset_every = beta, steps, separation, reset_every
         self.use_running_average = False  # the name by which Flax's `eval` and `train` freeze and thaw a module
 
         common: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
@@ -112,8 +116,8 @@ class Workspace(nnx.Module):
         self.balance = nnx.Variable(jnp.zeros((), param_dtype))
 
     def __call__(self, tokens: Float[Array, "*B E"], **options: Any) -> Float[Array, "*B E"]:
-        """The tokens plus their reads. Takes the options of `broadcast`."""
-        return self.broadcast(tokens, **options).output
+        """The tokens plus their reads. Takes the options of `trace`."""
+        return self.trace(tokens, **options).output
 
     @property
     def attractors(self) -> Float[Array, "M E"]:
@@ -121,17 +125,17 @@ class Workspace(nnx.Module):
         return self.up(self.memory[...])
 
     @property
-    def read_beta(self) -> Any:
+    def beta(self) -> Any:
         """The read's inverse temperature, learned or fixed."""
-        return self.beta if self.log_beta is None else jnp.exp(self.log_beta[...])
+        return self._beta if self.log_beta is None else jnp.exp(self.log_beta[...])
 
-    def broadcast(
+    def trace(
         self, tokens: Float[Array, "*B E"], *, valid: Bool[Array, "*B"] | None = None, write: bool | None = None
     ) -> Broadcast:
         """The output, with the read and the write behind it. `write` overrides the module's mode."""
         written, memory = None, self.memory[...]
         if not self.use_running_average if write is None else write:
-            written = self.write(tokens, valid)
+            written = self.write(tokens, valid=valid)
             self.memory[...] = jax.lax.stop_gradient(written.memory).astype(memory.dtype)
             self.balance[...] = written.imbalance.sum().astype(memory.dtype)
             self.writes[...] += 1
@@ -144,11 +148,11 @@ class Workspace(nnx.Module):
 
     def read(self, tokens: Float[Array, "*B E"], memory: Float[Array, "M D"] | None = None, **options: Any) -> Descent:
         """Each token's descent of `energies.modern_hopfield`. `options` go to `em.retrieve`. It changes nothing."""
-        own = {"beta": self.read_beta, "steps": self.steps, "separation": self.separation, "recompute": False}
+        own = {"beta": self.beta, "steps": self.steps, "separation": self.separation, "recompute": False}
         run = retrieve(self.attractors if memory is None else self.up(memory), self._rows(tokens), **own | options)
         return jax.tree.map(lambda values: values.reshape(*tokens.shape[:-1], *values.shape[1:]), run)
 
-    def write(self, tokens: Float[Array, "*B E"], valid: Bool[Array, "*B"] | None = None) -> Write:
+    def write(self, tokens: Float[Array, "*B E"], *, valid: Bool[Array, "*B"] | None = None) -> Write:
         """The write that these tokens would make, without those that are not `valid`. It changes nothing."""
         rows, memory = self._rows(tokens), self._memory_to_write()
         usable = jnp.ones(len(rows), bool) if valid is None else require_boolean("valid", valid).reshape(len(rows))
@@ -213,7 +217,7 @@ class ImageWorkspace(nnx.Module):
     It keeps no state, and has no energy. It takes the place of a `Workspace`, for tokens of shape (..., N, E).
     """
 
-    def __init__(self, dim: int, slots: int = 8, heads: int = 4, top_k: int = 5, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, dim: int, *, slots: int = 8, heads: int = 4, top_k: int = 5, rngs: nnx.Rngs) -> None:
         for name, size in {"dim": dim, "slots": slots, "heads": heads, "top_k": top_k}.items():
             require_count(name, size, least=1)
         self.start = nnx.Param(jax.random.normal(rngs.params(), (slots, dim)))
@@ -221,13 +225,15 @@ class ImageWorkspace(nnx.Module):
         self.reader = Attention(dim, heads, max(dim // heads, 1), rngs=rngs)
         self.norm = nnx.LayerNorm(dim, rngs=rngs)
 
-    def __call__(self, tokens: Float[Array, "*B N E"]) -> Float[Array, "*B N E"]:
+    def __call__(self, tokens: Float[Array, "*B N E"], *, valid: Bool[Array, "*B N"] | None = None) -> Array:
+        """The tokens plus their reads. Those that are not `valid` do not write."""
+        mask = None if valid is None else valid[..., None, :]
         start = jnp.broadcast_to(self.start[...], (*tokens.shape[:-2], *self.start.shape))
-        return tokens + self.reader(tokens, self.norm(start + self.writer(start, tokens)))
+        return tokens + self.reader(tokens, self.norm(start + self.writer(start, tokens, mask=mask)))
 
-    def broadcast(self, tokens: Float[Array, "*B N E"]) -> Broadcast:
+    def trace(self, tokens: Float[Array, "*B N E"], *, valid: Bool[Array, "*B N"] | None = None) -> Broadcast:
         """The output, as a `Workspace` reports it."""
-        return Broadcast(tokens, self(tokens), None, None)
+        return Broadcast(tokens, self(tokens, valid=valid), None, None)
 
     def flops(self, tokens: int) -> int:
         """The operations in one example's two attentions."""

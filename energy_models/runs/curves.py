@@ -10,6 +10,7 @@ from energy_models import plot
 from energy_models.errors import InputError
 from energy_models.plot._axes import captioned, to_png
 from energy_models.runs.fitting import fit
+from energy_models.tasks.replicated import Replicated
 from energy_models.training.devices import on_first_host
 from energy_models.training.folder import RunFolder
 from energy_models.training.report import Picture, Table, render
@@ -25,7 +26,7 @@ def learning_curve(task: Task, sizes: Sequence[int], data: Any = None, *, out: s
     Each size is an ordinary run, in `out/SIZE`. `out` also gets curve.json, curve.png and report.html.
 
     Args:
-        task: One with the setting `train_size`. Its `seeds` train side by side, and give the spread.
+        task: An `em.tasks.Replicated`. Its `seeds` train side by side, and give the spread.
         sizes: The numbers of training examples.
         data: As for `fit`.
         out: The folder.
@@ -33,11 +34,11 @@ def learning_curve(task: Task, sizes: Sequence[int], data: Any = None, *, out: s
     Returns:
         The test scores by model and size, for `em.plot.learning_curve`.
     """
-    if "train_size" not in {field.name for field in dataclasses.fields(task)}:
-        raise InputError(f"a learning curve needs a task with the setting train_size, which {task_name(task)} lacks")
+    if not isinstance(task, Replicated):
+        raise InputError(f"a learning curve needs the train_size of em.tasks.Replicated, which {task_name(task)} lacks")
     if not len(sizes):
         raise InputError("a learning curve needs at least one size")
-    tasks = {size: dataclasses.replace(task, train_size=size) for size in sorted(set(map(int, sizes)))}  # type: ignore[call-arg]
+    tasks = {size: dataclasses.replace(task, train_size=size) for size in sorted(set(map(int, sizes)))}
     folder = RunFolder(out)
     on_first_host(lambda: _require_usable(folder))
     for size in reversed(tasks):  # the largest first, since only it can be more than the data has

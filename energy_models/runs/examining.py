@@ -1,7 +1,6 @@
 """`analyse`, `diagnose` and `treat`: what is done with a finished run of an image classifier."""
 
 import dataclasses
-import io
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -18,10 +17,10 @@ from energy_models.tasks.classify.task import Classify
 from energy_models.tasks.comparing.figures import of_stages, swap_tables
 from energy_models.tasks.comparing.stages import find_stages
 from energy_models.tasks.comparing.task import Comparing
-from energy_models.tasks.doctor.diagnosis import Diagnosis
+from energy_models.tasks.doctor.diagnosis import Diagnosis, over_seeds
 from energy_models.tasks.doctor.figures import in_numbers, of_diagnosis
 from energy_models.tasks.doctor.treatment import Treat
-from energy_models.tasks.images import as_images
+from energy_models.tasks.images import as_images, is_picture, png_bytes
 from energy_models.training.folder import RunFolder
 from energy_models.training.report import Table
 from energy_models.training.task import task_name
@@ -80,10 +79,7 @@ def diagnose(
         Diagnosis.of(model, dataset, fold, drawn, len(classes)) for model, fold in zip(run.models, folds, strict=True)
     ]
 
-    shared = [name for name in found[0].scores if all(name in one.scores for one in found)]
-    by_seed = {name: np.stack([one.scores[name] for one in found]) for name in shared}
-    scores = {name: values.mean(0) for name, values in by_seed.items()}
-    scores |= {f"{name}_std": values.std(0, ddof=1) for name, values in by_seed.items() if len(found) > 1}
+    scores = over_seeds(found)
     worst = found[0].to_mask(dataset, drawn) if own else []  # treatment takes only the run's own images
     listed = {row["image"]: {"class": classes[row["label"]], "probability": row["confidence"]} for row in worst}
     title = "The images most worth a mask"
@@ -152,15 +148,10 @@ def _unit(task: Any) -> str:
 
 def _export(folder: RunFolder, data: Dataset, rows: Sequence[dict[str, Any]]) -> bool:
     """Images from arrays have no files to draw on, so they get some."""
-    from PIL import Image
-
     images = as_images(take(data.splits["train"], np.array([row["index"] for row in rows], int)))
-    if images.shape[2] == 1 or images.shape[3] not in (1, 3):
+    if not is_picture(images.shape):
         return False
     for row, image in zip(rows, images, strict=True):
-        # An earlier copy may have been drawn on.
-        if not (folder.path / "to_mask" / row["image"]).exists():
-            buffer = io.BytesIO()
-            Image.fromarray(np.rint(255 * image.clip(0, 1)).astype(np.uint8).squeeze()).save(buffer, "PNG")
-            folder.write(f"to_mask/{row['image']}", buffer.getvalue())
+        if not (folder.path / "to_mask" / row["image"]).exists():  # an earlier copy may have been drawn on
+            folder.write(f"to_mask/{row['image']}", png_bytes(image))
     return True

@@ -50,6 +50,7 @@ def fit(
 
     Raises:
         InputError: The data, the settings or the folder cannot be used.
+        TrainingError: The loss was not finite, or a write failed.
         SystemExit: SIGTERM or Ctrl-C stopped training, after a checkpoint was saved.
     """
     if not isinstance(task, Task):
@@ -60,7 +61,7 @@ def fit(
         task, data = dataclasses.replace(task, data=os.fspath(data)), None
     folder = RunFolder(out)
     on_first_host(folder.require_usable)
-    dataset = task.open_data() if data is None else as_dataset(data)
+    dataset = as_dataset(task.open_data() if data is None else data)
     return _fit(task._located(), dataset, folder, optimizer, own_data=data is not None)
 
 
@@ -76,14 +77,22 @@ def _rivals(task: Task) -> dict[str, Task]:
 
 
 def _fit(
-    task: Task, data: Dataset, folder: RunFolder, optimizer: optax.GradientTransformation | None, own_data: bool
+    task: Task,
+    data: Dataset,
+    folder: RunFolder,
+    optimizer: optax.GradientTransformation | None,
+    own_data: bool,
+    is_rival: bool = False,
 ) -> Run:
     folds = task.split(data)
     for fold in folds:
         task._require_trainable(fold)
     manifest = Manifest(data.digest, task.describe(data, folds[0]), len(folds), own_data, optimizer is not None)
     models = Models(task, manifest.facts, len(folds))
-    trainer = Trainer(models, folds, optimizer or task._optimizer(), Devices(task.model_shards))
+    if task.model_shards > 1 and not models.split_axes and not is_rival:
+        raise InputError("model_shards spreads an ET's heads and memories, or a Param's split_axis; this has none.")
+    devices = Devices(task.model_shards if models.split_axes else 1)
+    trainer = Trainer(models, folds, task._optimizer(optimizer), devices)
     config_text(task)  # refuses settings that cannot be stored, before the folder is made
     trainer.rehearse()
     rival_tasks, first = _rivals(task), None
@@ -94,12 +103,7 @@ def _fit(
                 raise InputError(f"start_from: {task.start_from} has no baseline {name} for this run's to start from.")
 
     with contextlib.ExitStack() as stack:
-        guards: list[Callable[[], None]] = []
-        on_first_host(lambda: guards.append(stack.enter_context(exclusive(folder))))
-
-        def require_held() -> None:
-            guards[0]()
-
+        require_held = _hold(folder, stack)
         on_first_host(lambda: folder.claim(task, manifest))
         if folder.results() is not None:
             print(f"{folder.path} is already finished at step {task.steps}; nothing was trained.", file=sys.stderr)
@@ -109,12 +113,19 @@ def _fit(
             on_first_host(lambda: folder.write_json("base.json", base))
         state, best = trainer.train(folder, require_held, first)
         rivals = {
-            name: _fit(rival, data, rival_folder(folder, name), optimizer, own_data)
+            name: _fit(rival, data, rival_folder(folder, name), optimizer, own_data, is_rival=True)
             for name, rival in rival_tasks.items()
         }
         on_first_host(require_held)
         _conclude(trainer, folder, folds, rivals, *weights_to_use(state.weights, best))
     return Run(folder, task)
+
+
+def _hold(folder: RunFolder, stack: contextlib.ExitStack) -> Callable[[], None]:
+    """Lock the folder until the stack closes. The first host calls the result to check that it still has the lock."""
+    checks: list[Callable[[], None]] = []
+    on_first_host(lambda: checks.append(stack.enter_context(exclusive(folder))))
+    return lambda: checks[0]()
 
 
 def _conclude(
@@ -141,7 +152,9 @@ def _conclude(
             results["baseline_costs"] = {name: _costs(run.results or {}) for name, run in rivals.items()}
         with jax.default_matmul_precision("highest"):
             results["baselines"] = baseline_results(task, folds, models.facts) | trained
-            results.update(task.study(each_fold, folds), timing=trainer.timing, environment=_environment())
+            if (flops := task.flops(each_fold[0])) is not None:
+                results["flops"] = flops
+            results.update(study=dict(task.study(each_fold, folds)), timing=trainer.timing, environment=_environment())
             for name, text in task.files(each_fold, folds).items():
                 folder.write(name, text)
             write_report(folder, task, results, task.figures(each_fold[0], folds[0]))

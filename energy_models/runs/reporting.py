@@ -1,6 +1,7 @@
 """The report of one run, and the comparison of several."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def write_report(folder: RunFolder, task: Task, results: Mapping[str, Any], figu
     details = _flat({key: value for key, value in results.items() if key not in _SHOWN_ELSEWHERE})
     tables = [_score_table(results), _listing("Details", details), _listing("Settings", settings.flatten(task))]
     if "folds" in results:
-        tables.insert(1, Table("Folds", {str(number): fold for number, fold in enumerate(results["folds"], 1)}))
+        tables.insert(1, Table("Folds", {str(number): _flat(fold) for number, fold in enumerate(results["folds"], 1)}))
     title = f"{results['task']}: {folder.path.name}"
     folder.write("report.html", render(title, verdict_sentence(results), tables, pictures))
 
@@ -99,8 +100,8 @@ def _headline(results: Mapping[str, Any] | None) -> dict[str, Any]:
     if results is None:
         return {"note": "not finished"}
     flat = _flat(results)
-    extras = ("linear_probe.accuracy", "descent.rose", "parameters", "flops", "steps", "timing.seconds_per_step")
-    return {**results["test"], **{key.removeprefix("timing."): flat[key] for key in extras if key in flat}}
+    extras = ("study.linear_probe.accuracy", "descent.rose", "parameters", "flops", "steps", "timing.seconds_per_step")
+    return {**results["test"], **{re.sub(r"^(timing|study)\.", "", k): flat[k] for k in extras if k in flat}}
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

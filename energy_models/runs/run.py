@@ -28,7 +28,7 @@ Model = TypeVar("Model")
 
 
 class Run:
-    """A run folder, finished or not. Its files are read when they are first asked for.
+    """A run folder, finished or not, as `em.fit` and `em.load` return it. Files are read on first use.
 
     Attributes:
         path: The folder.
@@ -78,6 +78,8 @@ class Run:
         folds, can_fit_baselines = self._folds_of(dataset)
         scores = test_results(Scorer(self._models, self._devices), weights, merit, folds)
         baselines = baseline_results(self.task, folds, self._manifest.facts) if can_fit_baselines else {}
+        if self.task._continues and dataset.digest == self._manifest.digest:
+            baselines["base"] = (self._folder.read_json("base.json") or {}).get("test", {})
         for name, task in self.task.rivals().items():
             folder = rival_folder(self._folder, name)
             if folder.results() is not None:
@@ -87,12 +89,12 @@ class Run:
     def _open(self, data: Any) -> Dataset:
         manifest = self._manifest
         if isinstance(data, str | os.PathLike):
-            return dataclasses.replace(self.task, data=os.fspath(data)).open_data(manifest.facts)
+            return as_dataset(dataclasses.replace(self.task, data=os.fspath(data)).open_data(manifest.facts))
         if data is not None:
             return as_dataset(data)
         if manifest.own_data:
             raise InputError(f"{self.path}: was trained on data passed from Python, so name the data to score")
-        dataset = self.task.open_data(manifest.facts)
+        dataset = as_dataset(self.task.open_data(manifest.facts))
         if dataset.digest != manifest.digest:
             raise InputError(
                 f"{self.task.data}: has changed since {self.path} was trained. To score it anyway, name it as the data."
@@ -172,11 +174,13 @@ def test_results(scorer: Scorer, weights: Weights, merit: np.ndarray | None, fol
     scores = [scorer.scores(values[index]) for index in chosen]
     sources = {id(fold.test): fold.test for fold in folds}  # seeds share theirs
     results: dict[str, Any] = {"test": over_folds(scores), "test_examples": sum(map(len, sources.values()))}
-    if verdict := descent_verdict([values[index] for index in chosen]):
+    if verdict := descent_verdict([values[index] for index in chosen], [id(fold.test) for fold in folds]):
         results["descent"] = verdict
     if models.shape:
         picks = (models.candidates[index % len(models.candidates)] for index in chosen)
-        results["folds"] = [{**score, **pick} for score, pick in zip(scores, picks, strict=True)]
+        results["folds"] = [
+            score | ({"chosen": dict(pick)} if pick else {}) for score, pick in zip(scores, picks, strict=True)
+        ]
     return results
 
 

@@ -43,7 +43,7 @@ def first_weights(models: Models, digest: str, folds: Sequence[Fold]) -> Weights
 
 
 def _stored_models(path: str, models: Models, digest: str, folds: Sequence[Fold]) -> Sequence[Any]:
-    source = load(path, task=type(models.task) if models.task.name is None else None)
+    source = load(path, task=type(models.task) if ":" in task_name(models.task) else None)
     before, rotating = RunFolder(path).manifest(), len({id(fold.test) for fold in folds}) > 1
     if rotating and before.digest == digest and (source.task.seed, before.folds) != (models.task.seed, len(folds)):
         raise InputError(f"start_from: {path} has other folds of this data, and so was trained on the new test folds.")

@@ -4,40 +4,44 @@ import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from energy_models.tasks.classify.models import ClassifierModel
+    from energy_models.tasks.classify.models import ClassifierSettings
     from energy_models.tasks.classify.task import Classify, SortOfClevr
     from energy_models.tasks.comparing.task import MatchToSample, SameDifferent
-    from energy_models.tasks.et_graphs.anomaly import AnomalyModel, ETAnomaly
-    from energy_models.tasks.et_graphs.classification import ETGraphs, GraphModel
-    from energy_models.tasks.et_images.task import ETImages, ImageModel
-    from energy_models.tasks.et_text.task import ETText, TextModel
-    from energy_models.tasks.hopfield_mil import BagModel, HopfieldMIL
+    from energy_models.tasks.doctor.treatment import Treat
+    from energy_models.tasks.et_graphs.anomaly import AnomalySettings, ETAnomaly
+    from energy_models.tasks.et_graphs.classification import ETGraphs, GraphSettings
+    from energy_models.tasks.et_images.task import ETImages, ImageSettings
+    from energy_models.tasks.et_text.task import ETText, TextSettings
+    from energy_models.tasks.hopfield_mil import BagSettings, HopfieldMIL
     from energy_models.tasks.relational.sequences import Mathematics, Sort
-    from energy_models.tasks.relational.settings import SequenceModel, TupleModel
+    from energy_models.tasks.relational.settings import SequenceSettings, TupleSettings
     from energy_models.tasks.relational.tuples import Order, SetGame
+    from energy_models.tasks.replicated import Replicated
 
 __all__ = [
-    "AnomalyModel",
-    "BagModel",
-    "ClassifierModel",
+    "AnomalySettings",
+    "BagSettings",
+    "ClassifierSettings",
     "Classify",
     "ETAnomaly",
     "ETGraphs",
     "ETImages",
     "ETText",
-    "GraphModel",
+    "GraphSettings",
     "HopfieldMIL",
-    "ImageModel",
+    "ImageSettings",
     "MatchToSample",
     "Mathematics",
     "Order",
+    "Replicated",
     "SameDifferent",
-    "SequenceModel",
+    "SequenceSettings",
     "SetGame",
     "Sort",
     "SortOfClevr",
-    "TextModel",
-    "TupleModel",
+    "TextSettings",
+    "Treat",
+    "TupleSettings",
 ]
 
 
@@ -62,17 +66,19 @@ BUILT_IN = {
     "rmts": _Entry("MatchToSample", "it says whether two pairs of objects have the same relation"),
 }
 _HOMES = {
-    "classify.models": ("ClassifierModel",),
+    "classify.models": ("ClassifierSettings",),
     "classify.task": ("Classify", "SortOfClevr"),
     "comparing.task": ("SameDifferent", "MatchToSample"),
-    "et_graphs.anomaly": ("ETAnomaly", "AnomalyModel"),
-    "et_graphs.classification": ("ETGraphs", "GraphModel"),
-    "et_images.task": ("ETImages", "ImageModel"),
-    "et_text.task": ("ETText", "TextModel"),
-    "hopfield_mil": ("HopfieldMIL", "BagModel"),
+    "doctor.treatment": ("Treat",),
+    "et_graphs.anomaly": ("ETAnomaly", "AnomalySettings"),
+    "et_graphs.classification": ("ETGraphs", "GraphSettings"),
+    "et_images.task": ("ETImages", "ImageSettings"),
+    "et_text.task": ("ETText", "TextSettings"),
+    "hopfield_mil": ("HopfieldMIL", "BagSettings"),
     "relational.sequences": ("Mathematics", "Sort"),
-    "relational.settings": ("SequenceModel", "TupleModel"),
+    "relational.settings": ("SequenceSettings", "TupleSettings"),
     "relational.tuples": ("Order", "SetGame"),
+    "replicated": ("Replicated",),
 }
 
 
@@ -81,3 +87,7 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

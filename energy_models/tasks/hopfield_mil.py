@@ -14,7 +14,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from energy_models.data import Dataset, Subset, bags, tables
+from energy_models.data.batches import at_most
 from energy_models.data.folds import stratified_folds
+from energy_models.energies._modern import Separation
 from energy_models.errors import InputError
 from energy_models.nn import HopfieldPooling
 from energy_models.tasks.scores import roc_auc
@@ -22,19 +24,19 @@ from energy_models.training.optimizer import AdamW
 from energy_models.training.settings import require_range
 from energy_models.training.task import Facts, Fold, Scores, Task
 
-_POOLINGS = ("hopfield", "mean", "max")
+Pooling = Literal["hopfield", "mean", "max"]
 _LARGEST_DEVIATION = 5.0  # a feature that is rare in training can be huge in a test bag
 
 
-@dataclass(frozen=True)
-class BagModel:
-    """The model."""
+@dataclass(frozen=True, kw_only=True)
+class BagSettings:
+    """The model of `hopfield-mil`."""
 
-    pooling: Literal["hopfield", "mean", "max"] = "hopfield"
-    """How a bag's instances become one vector. With "hopfield", the other two are trained as baselines."""
+    kind: Pooling = "hopfield"
+    """How a bag's instances become one vector."""
     dim: int = 64
     """The width of the embedding."""
-    layers: int = 1
+    depth: int = 1
     """The embedding's layers."""
     heads: int = 8
     """Hopfield heads."""
@@ -44,28 +46,28 @@ class BagModel:
     """The inverse temperature."""
     steps: int = 1
     """Hopfield reads."""
-    separation: Literal["softmax", "sparsemax", "entmax"] = "softmax"
+    separation: Separation = "softmax"
     """How the instances are weighted."""
 
     def __post_init__(self) -> None:
-        require_range(self, "dim layers heads head_dim steps", 1, prefix="model.")
+        require_range(self, "dim depth heads head_dim steps", 1, prefix="model.")
         require_range(self, "beta", 0, above=True, prefix="model.")
 
 
 class BagClassifier(nnx.Module):
     """logit = linear(pool(embed(standardised instances))), for one bag of shape (N, F)."""
 
-    def __init__(self, features: int, model: BagModel, mean: Any, std: Any, dropout: Any, rngs: nnx.Rngs) -> None:
+    def __init__(self, features: int, model: BagSettings, mean: Any, std: Any, dropout: Any, rngs: nnx.Rngs) -> None:
         self.mean, self.std = (nnx.Variable(jnp.broadcast_to(jnp.float32(value), features)) for value in (mean, std))
         self.dropout = nnx.Variable(jnp.float32(dropout))
-        widths = [features] + [model.dim] * (model.layers - 1)
+        widths = [features] + [model.dim] * (model.depth - 1)
         self.embedding = nnx.List([nnx.Linear(width, model.dim, rngs=rngs) for width in widths])
         self.head = nnx.Linear(model.dim, 1, rngs=rngs)
-        self.kind = model.pooling
+        self.kind = model.kind
         options: dict[str, Any] = {name: getattr(model, name) for name in ("head_dim", "beta", "steps", "separation")}
         # The values stay as they are embedded, so the three poolings differ only in how they weigh instances.
         options |= {"normalise": ("states", "stored"), "project": ("states", "stored")}
-        hopfield = model.pooling == "hopfield"
+        hopfield = model.kind == "hopfield"
         self.pooling = HopfieldPooling(model.dim, model.heads, **options, rngs=rngs) if hopfield else None
 
     def embed(self, instances: Float[Array, "N F"], key: PRNGKeyArray | None = None) -> Float[Array, "N D"]:
@@ -95,7 +97,7 @@ class BagClassifier(nnx.Module):
 class HopfieldMIL(Task):
     """Classify bags of instances by Hopfield, mean and max pooling. Without --data, on generated bags."""
 
-    name = "hopfield-mil"
+    _name = "hopfield-mil"
     select = "auc"
 
     steps: int = 400
@@ -105,7 +107,9 @@ class HopfieldMIL(Task):
     eval_every: int = 50
     """Steps between scores on the validation bags."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=2e-3, weight_decay=0.1))
-    model: BagModel = field(default_factory=BagModel)
+    model: BagSettings = field(default_factory=BagSettings)
+    against: tuple[Pooling, ...] = ("mean", "max")
+    """Other poolings to train on the same folds."""
     folds: int = 10
     """Stratified folds. Each is the test set once, and the next one is its validation set."""
     repeats: int = 1
@@ -128,7 +132,7 @@ class HopfieldMIL(Task):
         require_range(self, "dropouts", 0, 0.99)
         if not self.dropouts:
             raise InputError("dropouts needs at least one value")
-        if self.model.pooling == "hopfield" and self.model.dim % self.model.heads:
+        if "hopfield" in (self.model.kind, *self.against) and self.model.dim % self.model.heads:
             raise InputError(f"model.heads must divide model.dim, {self.model.dim}, got {self.model.heads}")
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
@@ -162,8 +166,9 @@ class HopfieldMIL(Task):
             std = seen.std(0)
             train, validation, test = (Subset(source, part) for part in parts)
             # A feature that is constant in training has untrained weights, so it is switched off.
+            scaling = {"mean": seen.mean(0), "std": np.where(np.ptp(seen, axis=0) > 0, std, np.inf)}
             return Fold(
-                train, validation, test, {"mean": seen.mean(0), "std": np.where(np.ptp(seen, axis=0) > 0, std, np.inf)}
+                train, at_most(validation, self.eval_examples), at_most(test, self.eval_examples), inputs=scaling
             )
 
         seeds = [(self.seed, repeat) for repeat in range(self.repeats)]
@@ -195,11 +200,8 @@ class HopfieldMIL(Task):
         return {"auc": roc_auc(logits, labels), "accuracy": float(np.mean((logits > 0) == labels))}
 
     def rivals(self) -> Mapping[str, Task]:
-        others: Any = _POOLINGS[1:] if self.model.pooling == "hopfield" else ()
-        return {
-            f"{kind}_pooling": dataclasses.replace(self, model=dataclasses.replace(self.model, pooling=kind))
-            for kind in others
-        }
+        models = {kind: dataclasses.replace(self.model, kind=kind) for kind in self.against if kind != self.model.kind}
+        return {kind: dataclasses.replace(self, model=model, against=()) for kind, model in models.items()}
 
 
 def _columns(data: Dataset) -> list[str]:

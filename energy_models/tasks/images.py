@@ -1,11 +1,14 @@
 """What the tasks on images share: opening, describing and augmenting them."""
 
+import io
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Array, Float
+from PIL import Image
 
 from energy_models.data import Dataset, open_images, take
 from energy_models.data.augment import AUGMENTATIONS
@@ -87,6 +90,18 @@ def as_images(batch: Any) -> Float[Array, "B H W C"]:
             f"'image', or 'tokens' of shape (N, D); got {found}"
         )
     return images if images.ndim == 4 else images[..., None]
+
+
+def is_picture(shape: Sequence[int]) -> bool:
+    """Whether arrays of shape (..., H, W, C) can be shown: they are not tokens, and are grey or in colour."""
+    return shape[-2] > 1 and shape[-1] in (1, 3)
+
+
+def png_bytes(image: Float[np.ndarray, "H W C"]) -> bytes:
+    """A picture in the range 0 to 1, as a file."""
+    pixels, buffer = np.round(image.clip(0, 1) * 255).astype(np.uint8), io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(buffer, "PNG")
+    return buffer.getvalue()
 
 
 def _patch_size(shape: tuple[int, ...], chosen: int | None) -> int:

@@ -48,7 +48,7 @@ def find_task(name: str) -> Task:
     if name in tasks.BUILT_IN:
         return getattr(tasks, tasks.BUILT_IN[name].target)()
     if name == "treat":  # it needs a run to start from, and so is not listed
-        return pkgutil.resolve_name("energy_models.tasks.doctor.treatment:Treat")()
+        return tasks.Treat()
     if ":" not in name:
         raise unknown("task", name, tasks.BUILT_IN)
     try:

@@ -14,7 +14,7 @@ from energy_models.training.task import Fold, Task
 
 @dataclass(frozen=True, kw_only=True)
 class Replicated(Task):
-    """A task with a fold for each seed. They share the validation and test data."""
+    """A task with a fold for each seed, which share the validation and test data. Subclass it for learning curves."""
 
     seeds: int = 1
     """Models to train side by side, each with its own weights, subset and order of the data."""
@@ -39,4 +39,4 @@ class Replicated(Task):
 
     def _require_no_data(self) -> None:
         if self.data is not None:
-            raise InputError(f"{self.name} generates its own examples, and takes no --data")
+            raise InputError(f"{self._name} generates its own examples, and takes no --data")

@@ -8,7 +8,7 @@ import optax
 from energy_models.training.settings import require_range
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdamW:
     """AdamW with clipped gradients, a linear warm-up and a cosine decay."""
 

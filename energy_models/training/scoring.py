@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from energy_models.core.result import Status
 from energy_models.data.batches import prefetch
 from energy_models.errors import InputError
 from energy_models.training.devices import Devices
@@ -18,7 +19,7 @@ from energy_models.training.step import check_descents, descents_among
 from energy_models.training.task import Scores
 
 Values = dict[str, np.ndarray]
-_VERDICT = ("rose", "worst_rise", "promised")
+_VERDICT = ("rose", "worst_rise", "promised", "stalled")
 
 
 def example_keys(places: Int[Any, " B"]) -> PRNGKeyArray:
@@ -60,9 +61,8 @@ class Scorer:
             runs = descents_among(values)
             values = check_descents(values, leading_axes=places.ndim)
             if runs:
-                values["promised"] = jnp.concatenate([run.promised.reshape(*places.shape, -1) for run in runs], -1).all(
-                    -1
-                )
+                values["promised"] = ~_for_any([~run.promised for run in runs], places.shape)
+                values["stalled"] = _for_any([run.status == Status.STALLED for run in runs], places.shape)
             for name, value in values.items():
                 if np.shape(value)[: places.ndim] != places.shape:
                     raise InputError(f"score must give one {name!r} for each example, got shape {np.shape(value)}")
@@ -70,6 +70,10 @@ class Scorer:
 
         values = models.each(score)(weights, *models.by_model((batch, places)))
         return values if models.shape else jax.tree.map(lambda a: a[None], values)
+
+
+def _for_any(flags: Sequence[Array], examples: tuple[int, ...]) -> Array:
+    return jnp.concatenate([flag.reshape(*examples, -1) for flag in flags], -1).any(-1)
 
 
 def over_folds(scores: Sequence[Mapping[str, float]]) -> Scores:
@@ -83,10 +87,22 @@ def over_folds(scores: Sequence[Mapping[str, float]]) -> Scores:
     return summary
 
 
-def descent_verdict(values: Sequence[Values]) -> dict[str, Any] | None:
-    """How many examples' energies rose by more than rounding, and the worst; None without a descent."""
+def descent_verdict(values: Sequence[Values], sources: Sequence[int]) -> dict[str, Any] | None:
+    """How many examples' energies rose by more than rounding, and the worst; None without a descent.
+
+    Models with the same entry in `sources` were scored on the same examples, which count once.
+    """
     if "rose" not in values[0]:
         return None
-    rose, worst, promised = (np.concatenate([fold[name] for fold in values]) for name in _VERDICT)
-    verdict = {"examples": len(rose), "rose": int(rose.sum()), "worst_rise": float(worst.max())}
-    return verdict if promised.all() else verdict | {"promised": False}
+    groups = [[one for one, its in zip(values, sources, strict=True) if its == source] for source in set(sources)]
+
+    def count(name: str) -> int:
+        return sum(int(np.any([one[name] for one in group], axis=0).sum()) for group in groups)
+
+    return {
+        "examples": sum(len(group[0]["rose"]) for group in groups),
+        "rose": count("rose"),
+        "worst_rise": float(np.max([one["worst_rise"].max() for one in values])),
+        "stalled": count("stalled"),
+        "promised": all(one["promised"].all() for one in values),
+    }

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
@@ -27,6 +27,7 @@ Scores = dict[str, float]
 
 FREE_SETTINGS = frozenset({"data", "steps", "checkpoint_every", "model_shards", "workers", "tensorboard"})
 """Those that may differ when a run resumes. The data is compared by its digest, and steps may only grow."""
+_LOGGED = frozenset({"step", "loss", "gradient_norm", "rose", "worst_rise", "promised", "stalled"})
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Fold:
     train: Any
     validation: Any
     test: Any
+    _: KW_ONLY
     inputs: Mapping[str, Any] = field(default_factory=dict)
     others: Mapping[str, Any] = field(default_factory=dict)
 
@@ -50,7 +52,7 @@ class Task:
     The fields are the settings: they go to `config.toml`, and become flags on the command line.
     """
 
-    name: ClassVar[str | None] = None
+    _name: ClassVar[str | None] = None
     """A built-in task's name. Any other is known as "module:Class"."""
     select: ClassVar[str | None] = None
     """A validation score to maximise, or with a leading "-" to minimise. The weights that were best
@@ -105,8 +107,11 @@ class Task:
         """The batch's mean loss, alone or with a dict of metrics. `Descent`s among those are checked."""
         raise NotImplementedError(f"{type(self).__name__} needs a method loss(self, model, batch, key)")
 
-    def open_data(self, facts: Facts | None = None) -> Dataset:
-        """The data that `self.data` names. `facts` are given when it must fit a trained model."""
+    def open_data(self, facts: Facts | None = None) -> Any:
+        """The task's own data, in any form that `em.fit` takes but a path. By default the images at `self.data`.
+
+        `facts` are given when it must fit a trained model.
+        """
         if self.data is None:
             raise InputError("this task has no data of its own: pass --data, or give em.fit a source")
         return open_images(self.data)
@@ -180,8 +185,12 @@ class Task:
         """Baselines that need training. Each gets the same data, and a run folder under `baselines/`."""
         return {}
 
+    def flops(self, model: Any) -> int | None:
+        """The operations in one prediction, for `results.json`; None if they are not counted."""
+        return None
+
     def study(self, models: Sequence[Any], folds: Sequence[Fold]) -> Mapping[str, Any]:
-        """Further entries for `results.json`, from every fold's model."""
+        """What `results.json` has under "study", from every fold's model."""
         return {}
 
     def files(self, models: Sequence[Any], folds: Sequence[Fold]) -> Mapping[str, str]:
@@ -196,8 +205,8 @@ class Task:
         """With absolute paths, so that a run can be scored and resumed from any folder."""
         return dataclasses.replace(self, data=absolute(self.data), start_from=absolute(self.start_from))
 
-    def _optimizer(self) -> optax.GradientTransformation:
-        return self.optimizer.build(self.steps)
+    def _optimizer(self, own: optax.GradientTransformation | None = None) -> optax.GradientTransformation:
+        return own or self.optimizer.build(self.steps)
 
     def _starting_values(self, facts: Facts, fold: Fold, start: Any) -> nnx.Module | None:
         """A model whose arrays replace those of the same name before the first step. `start` is `start_from`'s."""
@@ -217,7 +226,7 @@ def absolute(path: str | None) -> str | None:
 def task_name(task: Task) -> str:
     """The name under which a run records its task. A subclass does not inherit a built-in name."""
     kind = type(task)
-    return vars(kind).get("name") or f"{kind.__module__}:{kind.__qualname__}"
+    return vars(kind).get("_name") or f"{kind.__module__}:{kind.__qualname__}"
 
 
 def with_metrics(result: Any) -> tuple[Array, dict[str, Any]]:
@@ -228,4 +237,6 @@ def with_metrics(result: Any) -> tuple[Array, dict[str, Any]]:
             "loss must return a scalar, or a scalar and a dict of metrics, "
             f"got shape {np.shape(loss)} and {type(metrics).__name__}"
         )
+    if taken := sorted(_LOGGED & metrics.keys()):
+        raise InputError(f"the training loop logs its own {taken[0]!r}; give your metric another name")
     return loss, dict(metrics)

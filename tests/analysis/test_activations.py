@@ -11,7 +11,13 @@ WIDE = {"param_dtype": jnp.float64}
 BODIES = {
     "vit": lambda rngs: em.nn.Transformer(8, 2, hidden=6, depth=2, **WIDE, rngs=rngs),
     "ait": lambda rngs: em.nn.Transformer(
-        8, 2, hidden=6, depth=2, workspace=lambda: em.nn.Workspace(8, 3, 4, 2, 2, **WIDE, rngs=rngs), **WIDE, rngs=rngs
+        8,
+        2,
+        hidden=6,
+        depth=2,
+        workspace=lambda: em.nn.Workspace(8, slots=3, slot_dim=4, heads=2, top_k=2, **WIDE, rngs=rngs),
+        **WIDE,
+        rngs=rngs,
     ),
     "et": lambda rngs: et(rngs),
     "et-options": lambda rngs: et(rngs, memory="gelu", relative=True, self_attention=False, learn_beta=True),

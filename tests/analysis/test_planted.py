@@ -70,7 +70,8 @@ def test_shares_of_two_pairs_and_a_class_token():
 
 @pytest.mark.parametrize(("feature", "own", "other"), [("shape", SHAPE, COLOUR), ("colour", COLOUR, SHAPE)])
 def test_alignment_search_finds_the_subspace(model, scenes, feature, own, other):
-    basis, swaps, novel = em.analysis.alignment(model, scenes, feature, 1, pairs=400, learning_rate=0.01)
+    found = em.analysis.alignment(model, scenes, 1, feature, pairs=400, learning_rate=0.01)
+    basis, swaps, novel = found.basis, found.swaps, found.novel
     inside = np.square(model.turn @ basis).sum(1)
     assert inside[own].mean() > 0.85 > 0.15 > inside[other].mean()
     assert swaps["donor"]["accuracy"] > 0.95
@@ -80,7 +81,7 @@ def test_alignment_search_finds_the_subspace(model, scenes, feature, own, other)
 
 
 def test_alignment_search_fails_once_the_objects_are_compared(model, scenes):
-    assert em.analysis.alignment(model, scenes, "shape", 2, pairs=400, epochs=2).swaps["donor"]["accuracy"] < 0.05
+    assert em.analysis.alignment(model, scenes, 2, "shape", pairs=400, epochs=2).swaps["donor"]["accuracy"] < 0.05
 
 
 def test_the_probe_finds_the_relation_and_its_direction_flips_the_answer(model, scenes):

@@ -81,7 +81,7 @@ def test_per_head_and_per_token(energy, reference, assert_close, float64):
 def test_separate_keys_split_the_gradient_in_two(energy, reference, assert_close, float64):
     r = reference("et_block")
     g, weights = r["g0"], (r["wq"], r["wk"], r["beta"])
-    as_query, as_key = jax.grad(lambda g, keys: energy(g, *weights, keys=keys), (0, 1))(g, g)
+    as_query, as_key = jax.grad(lambda g, keys: energy(g, *weights, key_tokens=keys), (0, 1))(g, g)
     assert_close(as_query + as_key, jax.grad(energy)(g, *weights))
     assert np.abs(as_key).max() > 0.1
 

@@ -29,7 +29,7 @@ def test_equals_dense_masked_attention_on_directed_graphs_with_isolated_nodes(fl
         return [
             with_derivatives(energy, inputs, direction)
             for energy in (
-                lambda *inputs: em.energies.graph_attention(*inputs, senders, receivers, mask=present),
+                lambda *inputs: em.energies.graph_attention(*inputs, senders, receivers, edge_mask=present),
                 lambda *inputs: em.energies.attention(*inputs, mask=mask, implementation="reference"),
             )
         ]
@@ -84,7 +84,7 @@ def test_padding_adds_nothing_whatever_it_holds(rng):
     ends = rng.integers(0, 6, (2, 12))
     padded = np.where(np.arange(NODES)[:, None] < 6, g, np.nan)
     more = np.hstack([ends, [[7, 2, -5], [1, 8, 99]]])
-    options = {"mask": np.arange(15) < 14, "valid": np.arange(NODES) < 6, "weights": np.r_[np.ones(14), np.nan]}
+    options = {"edge_mask": np.arange(15) < 14, "valid": np.arange(NODES) < 6, "weights": np.r_[np.ones(14), np.nan]}
     value, slope = jax.jit(jax.value_and_grad(lambda g: em.energies.graph_attention(g, *rest, *more, **options)))(
         padded
     )

@@ -135,3 +135,8 @@ def test_epanechnikov_recalls_exactly_and_flags_a_query_out_of_reach(tol):
     assert run.status.tolist() == [em.Status.CONVERGED, em.Status.STALLED]
     value, gradient = jax.value_and_grad(epanechnikov)(jnp.full(2, 9.0), patterns, 2, eps=0)
     assert (value, gradient.tolist()) == (np.inf, [0, 0])
+
+
+def test_a_sweep_counts_the_energies_that_it_evaluates():
+    run = em.descend(jnp.sum, jnp.ones(8), steps=1, step=em.hopfield.BinarySweep())
+    assert run.evaluations.tolist() == [9]

@@ -82,7 +82,7 @@ def test_gradients_symbols_and_positions_match_the_authors(ref, assert_close):
     for name in ("softmax", "tanh"):
         assert_close(rca(ref, activation=name)(x, relative(x), pairwise=True), ref[f"relative.{name}.out"])
 
-    retrieved = em.nn.RetrievedSymbols(12, 7, 3, **wide())
+    retrieved = em.nn.RetrievedSymbols(12, 7, heads=3, **wide())
     retrieved.binding[...], retrieved.library[...] = (
         ref[f"symbolic.{n}"].swapaxes(0, 1) for n in ("binding", "library")
     )
@@ -96,7 +96,7 @@ def test_gradients_symbols_and_positions_match_the_authors(ref, assert_close):
 
 @pytest.mark.parametrize(("form", "key"), [("full", "full.out"), ("ablation", "full.ablation_out")])
 def test_two_layers_match_the_authors(form, key, ref, assert_close):
-    model = Abstractor(12, stored_symbols(ref), 3, 12, 10, depth=2, form=form, **wide())
+    model = Abstractor(12, stored_symbols(ref), heads=3, head_dim=12, hidden=10, depth=2, form=form, **wide())
     for number, layer in enumerate(model.layers):
         cross = (layer.cross.attention, layer.cross.norm) if form == "ablation" else (layer.cross, layer.cross_norm)
         load_attention(ref, f"full.{number}.self", layer.own, layer.own_norm)
@@ -108,12 +108,12 @@ def test_two_layers_match_the_authors(form, key, ref, assert_close):
 @pytest.mark.parametrize(
     ("case", "options"),
     [
-        ("lean_order", {"activation": "sigmoid", "bias": False}),
+        ("lean_order", {"activation": "sigmoid", "qk_bias": False}),
         ("lean_set", {"activation": "identity", "symmetric": True}),
     ],
 )
 def test_the_lean_layer_matches_the_authors(case, options, ref, assert_close):
-    model = Abstractor(12, stored_symbols(ref), 3, 5, 10, form="lean", **options, **wide())
+    model = Abstractor(12, stored_symbols(ref), heads=3, head_dim=5, hidden=10, form="lean", **options, **wide())
     load_attention(ref, case, model.layers[0].cross)
     load_feed_forward(ref, case, model.layers[0].feed_forward)
     assert_close(jax.jit(Abstractor.__call__)(model, ref["x"]), ref[f"{case}.out"])
@@ -144,7 +144,7 @@ def test_the_models_have_the_papers_sizes():
 
     sort = Sort(against=("ablation", "transformer"))
     assert list(map(parameters, [sort, *sort.rivals().values()])) == [386_954, 386_954, 469_898]
-    order = Order(against=("corelnet", "corelnet-asymmetric", "predinet"))
+    order = Order(against=("corelnet", "corelnet_asymmetric", "predinet"))
     assert list(map(parameters, [order, *order.rivals().values()])) == [27_201, 6_401, 10_497, 4_801]
 
 
@@ -161,8 +161,10 @@ def blank(build):
 @pytest.mark.parametrize(("form", "steps"), [("full", 1), ("lean", 3), ("ablation", 1)])
 def test_only_relations_get_through(form, steps, float64):
     options = {"form": form, "steps": steps, "param_dtype": jnp.float64}
-    options |= {} if form == "ablation" else {"symmetric": True, "bias": False}
-    shapes = blank(lambda rngs: Abstractor(8, PositionalSymbols(8, 4, rngs=rngs), 1, 3, **options, rngs=rngs))
+    options |= {} if form == "ablation" else {"symmetric": True, "qk_bias": False}
+    shapes = blank(
+        lambda rngs: Abstractor(8, PositionalSymbols(8, 4, rngs=rngs), heads=1, head_dim=3, **options, rngs=rngs)
+    )
     call = jax.jit(Abstractor.__call__)
 
     @given(seeds)
@@ -209,7 +211,7 @@ def test_the_energy_form_equals_the_layer_and_descends(activation, lean, symbols
 def seq2seq(architecture, rngs, **options):
     def abstractor():
         symbols = {"a": em.nn.RelativeSymbols, "c": em.nn.RetrievedSymbols}.get(architecture, PositionalSymbols)
-        return Abstractor(4, symbols(4, rngs=rngs), 2, rngs=rngs)
+        return Abstractor(4, symbols(4, rngs=rngs), heads=2, rngs=rngs)
 
     abstractor, architecture = (None, "b") if architecture is None else (abstractor, architecture)
     return Seq2Seq(
@@ -227,7 +229,10 @@ def test_the_decoder_sees_neither_the_future_nor_padding(architecture):
         model, rng = scrambled(shapes, seed), np.random.default_rng(seed)
         source, target = rng.integers(0, 5, (2, 6)), rng.integers(0, 3, (2, 5))
         changed = (np.where(valid, source, (source + 1) % 5), np.where(np.arange(5) >= place, (target + 1) % 3, target))
-        before, after = np.asarray(call(model, source, target, valid)), np.asarray(call(model, *changed, valid))
+        before, after = (
+            np.asarray(call(model, source, target, valid=valid)),
+            np.asarray(call(model, *changed, valid=valid)),
+        )
         np.testing.assert_array_equal(before[:, : place + 1], after[:, : place + 1])
         assert not np.array_equal(before[:, place + 1], after[:, place + 1])
 

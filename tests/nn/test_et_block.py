@@ -104,3 +104,25 @@ def test_without_the_key_term_even_small_steps_rise(rng):
     x = rng.normal(size=(16, 5, 8))
     assert rises(True) == 0
     assert rises(False) > 0.5
+
+
+def test_beta_is_the_learned_value():
+    block = em.nn.ETBlock(4, heads=2, beta=0.5, learn_beta=True, rngs=nnx.Rngs(0))
+    block.log_beta[...] = jnp.log(jnp.array([1.0, 2.0]))
+    np.testing.assert_allclose(block.beta, [1, 2], rtol=1e-6)
+
+
+def test_the_activation_can_be_overridden():
+    run = em.nn.ETBlock(4, heads=1, steps=1, rngs=nnx.Rngs(0)).descend(jnp.eye(4), activation=None)
+    np.testing.assert_array_equal(run.activation, run.state)
+
+
+def test_a_term_that_cannot_take_padding_is_told_how():
+    block = em.nn.ETBlock(4, heads=0, terms={"own": lambda g: jnp.sum(g)}, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match=r"'own' must take \(g, \*, valid=None"):
+        block.energy(jnp.eye(4), valid=jnp.ones(4, bool))
+
+
+def test_an_energy_cannot_hide_in_the_model_that_checks_none():
+    with pytest.raises(TypeError, match="an ImageET takes an ETBlock"):
+        em.nn.ImageCompleter((4, 4, 1), 2, em.nn.ETBlock(4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))

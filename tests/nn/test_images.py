@@ -32,9 +32,9 @@ def test_the_authors_model_loss_and_gradients(load, reference, assert_close, flo
 
     loss, d = jax.value_and_grad(lambda m: m.loss(jax.vmap(m)(images, hidden), images, r["mask"] > 0))(model)
     gradients = {
-        "Wq": d.block.wq[...].swapaxes(1, 2),
-        "Wk": d.block.wk[...].swapaxes(1, 2),
-        "Xi": d.block.memories[...].T,
+        "Wq": d.body.wq[...].swapaxes(1, 2),
+        "Wk": d.body.wk[...].swapaxes(1, 2),
+        "Xi": d.body.memories[...].T,
         "Wenc": d.encoder.kernel[...],
         "Benc": d.encoder.bias[...],
         "Wdec": d.decoder.kernel[...],
@@ -42,8 +42,8 @@ def test_the_authors_model_loss_and_gradients(load, reference, assert_close, flo
         "POS_embed": d.positions[...],
         "CLS_token": d.cls_token[...],
         "MASK_token": d.mask_token[...],
-        "LNORM_gamma": d.block.log_gamma[...] / r["LNORM_gamma"],
-        "LNORM_bias": d.block.delta[...],
+        "LNORM_gamma": d.body.log_gamma[...] / r["LNORM_gamma"],
+        "LNORM_bias": d.body.delta[...],
     }
     assert_close(loss, r["loss"])
     assert_close(gradients, {key.removeprefix("dloss_"): r[key] for key in r if key.startswith("dloss_")})
@@ -104,8 +104,8 @@ def test_a_square_checkpoint_needs_no_options(reference, tmp_path):
     r = reference("et_image")
     np.savez(tmp_path / "c.npz", **r | {"POS_embed": r["POS_embed"][:10], "LNORM_gamma": r["LNORM_gamma"][None]})
     model = load_et_checkpoint(tmp_path / "c.npz")
-    assert (model.image_shape, model.block.steps, model.mean) == ((12, 12, 3), 12, (0.485, 0.456, 0.406))
-    assert model.block.norm.gamma == pytest.approx(r["LNORM_gamma"])
+    assert (model.image_shape, model.body.steps, model.mean) == ((12, 12, 3), 12, (0.485, 0.456, 0.406))
+    assert model.body.norm.gamma == pytest.approx(r["LNORM_gamma"])
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_cached_generation_equals_uncached_past_the_window(rng, kind, prompt):
 
 
 def test_a_cache_continues_with_the_same_logits(rng):
-    model, symbols, read = model_of("et"), rng.integers(0, 7, 20), jax.jit(LanguageModel.read)
+    model, symbols, read = model_of("et"), rng.integers(0, 7, 20), jax.jit(LanguageModel.trace)
     rest = read(model, symbols[3:], cache=read(model, symbols[:3]).cache)
     np.testing.assert_allclose(rest.logits, call(model, symbols)[3:], atol=2e-5)
 

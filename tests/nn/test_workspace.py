@@ -20,13 +20,15 @@ def workspace(**options):
 @jax.jit
 def broadcast(layer, tokens, valid=None):
     """The result, and the layer afterwards."""
-    return layer.broadcast(tokens, valid=valid), layer
+    return layer.trace(tokens, valid=valid), layer
 
 
 @pytest.fixture
 def authors(reference, float64):
     r, rngs = reference("ait_workspace"), nnx.Rngs(0)
-    layer = Workspace(16, 6, 8, int(r["num_heads"]), int(r["top_k"]), param_dtype=jnp.float64, rngs=rngs)
+    layer = Workspace(
+        16, slots=6, slot_dim=8, heads=int(r["num_heads"]), top_k=int(r["top_k"]), param_dtype=jnp.float64, rngs=rngs
+    )
     arrays = {"wq": layer.query.kernel, "wk": layer.key.kernel, "wv": layer.value.kernel, "wo": layer.out.kernel}
     arrays |= {"ln_write_scale": layer.write_norm.scale, "ln_write_bias": layer.write_norm.bias}
     for name, variable in {**arrays, "up_w": layer.up.kernel, "up_b": layer.up.bias, "memory": layer.memory}.items():
@@ -166,9 +168,21 @@ def test_a_reset_forgets_the_earlier_writes(rng):
 
 
 def test_coordination_competes_within_one_image(rng):
-    layer, tokens = ImageWorkspace(8, 3, 2, top_k=2, rngs=nnx.Rngs(0)), rng.normal(size=(2, 9, 8)).astype(np.float32)
+    layer, tokens = (
+        ImageWorkspace(8, slots=3, heads=2, top_k=2, rngs=nnx.Rngs(0)),
+        rng.normal(size=(2, 9, 8)).astype(np.float32),
+    )
     reach = jax.jit(jax.grad(lambda tokens: layer(tokens)[0, 0].sum()))(tokens)
     assert not reach[1].any()
     assert reach[0, 1:].any()
-    one_slot = ImageWorkspace(8, 1, 1, top_k=2, rngs=nnx.Rngs(0))
+    one_slot = ImageWorkspace(8, slots=1, heads=1, top_k=2, rngs=nnx.Rngs(0))
     assert jax.jit(jax.grad(lambda tokens: one_slot(tokens)[0].sum()))(tokens[0]).any(-1).sum() in (2, 3)
+
+
+@pytest.mark.parametrize("kind", [Workspace, ImageWorkspace])
+def test_padding_does_not_change_what_a_transformer_makes_of_the_rest(kind, rng):
+    rngs, x = nnx.Rngs(0), rng.normal(size=(2, 6, 8)).astype(np.float32)
+    model = Transformer(8, 2, depth=1, workspace=lambda: kind(8, slots=2, heads=2, top_k=2, rngs=rngs), rngs=rngs)
+    valid, call = np.broadcast_to(np.arange(6) < 4, (2, 6)), jax.jit(Transformer.__call__)
+    padded = call(model, np.where(valid[..., None], x, np.nan), valid=valid)
+    np.testing.assert_allclose(padded[:, :4], call(model, x[:, :4]), atol=1e-5)

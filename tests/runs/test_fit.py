@@ -52,7 +52,7 @@ def test_trains_with_any_optimiser_and_loads_without_its_data(tmp_path):
 def test_model_state_is_kept_and_descents_are_checked(tmp_path):
     run = em.fit(Toy(tensorboard=True), out=tmp_path / "run")
     assert run.model.seen[...] == 12 * 8
-    assert run.results["descent"] == {"examples": 6, "rose": 0, "worst_rise": 0.0}
+    assert run.results["descent"] == {"examples": 6, "rose": 0, "worst_rise": 0.0, "stalled": 0, "promised": True}
     assert [row["step"] for row in run.metrics if "validation_loss" in row] == [5, 10, 12]
     assert all(row["rose"] == 0 for row in run.metrics)
     assert b"gradient_norm" in next((tmp_path / "run/tensorboard").iterdir()).read_bytes()
@@ -82,6 +82,48 @@ def test_each_step_gets_its_own_noise(tmp_path):
             return super().loss(model, batch, key), {"draw": jax.random.uniform(key)}
 
     assert len({row["draw"] for row in em.fit(Noisy(), examples(), out=tmp_path).metrics}) == 6
+
+
+def test_a_tasks_own_data_may_be_plain_arrays_and_its_study_any_names(tmp_path):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Own(Line):
+        name: str = "mine"
+
+        def open_data(self, facts=None):
+            return examples()
+
+        def study(self, models, folds):
+            return {"steps": -1}
+
+    run = em.fit(Own(), out=tmp_path)
+    assert (run.results["study"], run.results["task"].endswith(".Own")) == ({"steps": -1}, True)
+    assert em.load(tmp_path, task=Own).evaluate()["test"] == run.results["test"]
+
+
+def test_what_would_go_wrong_in_silence_is_refused(tmp_path):
+    class Clashing(Line):
+        def loss(self, model, batch, key):
+            return super().loss(model, batch, key), {"step": 0.5}
+
+    with pytest.raises(em.InputError, match="logs its own 'step'"):
+        em.fit(Clashing(), examples(), out=tmp_path)
+    with pytest.raises(em.InputError, match="this has none"):
+        em.fit(Line(model_shards=2), examples(), out=tmp_path)
+    with pytest.raises(em.InputError, match="Replicated"):
+        em.learning_curve(Line(), [8], examples(), out=tmp_path)
+
+
+def test_a_stalled_descent_is_in_the_verdict_though_nothing_rose(tmp_path):
+    class Stuck(Line):
+        def score(self, model, batch, keys):
+            def wrong(g):
+                return 2 * jax.lax.stop_gradient(g @ g) - g @ g
+
+            return {"runs": jax.vmap(lambda x: em.descend(wrong, x[0], steps=2, step=em.Backtracking()))(batch["x"])}
+
+    run = em.fit(Stuck(), examples(), out=tmp_path)
+    assert run.results["descent"] == {"examples": 6, "rose": 0, "worst_rise": 0.0, "stalled": 6, "promised": True}
+    assert "On 6 the descent stalled" in (tmp_path / "report.html").read_text()
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
@@ -193,7 +235,7 @@ class SideBySide(Line):
 def test_folds_and_candidates_train_side_by_side_and_validation_chooses(tmp_path):
     run = em.fit(SideBySide(), examples(), out=tmp_path / "run", optimizer=optax.chain(optax.clip(1.0), optax.sgd(0.3)))
     folds = run.results["folds"]
-    assert [fold["slope"] for fold in folds] == [model.slope[...] for model in run.models] == [1, 1]
+    assert [fold["chosen"]["slope"] for fold in folds] == [model.slope[...] for model in run.models] == [1, 1]
     assert run.results["test"]["loss"] == pytest.approx(np.mean([fold["loss"] for fold in folds]))
     assert run.results["test"]["loss_std"] == pytest.approx(abs(folds[0]["loss"] - folds[1]["loss"]) / 2**0.5)
     assert 0 < run.results["test"]["loss"] < 1e-3

@@ -10,10 +10,10 @@ from flax import nnx
 from PIL import Image
 
 import energy_models as em
-from energy_models.tasks import ClassifierModel, Classify, SortOfClevr
+from energy_models.tasks import ClassifierSettings, Classify, SortOfClevr
 from energy_models.tasks.classify.models import Ablation
 
-SMALL = ClassifierModel(patch_size=2, dim=8, heads=2, hidden=8, depth=1, slots=4, slot_dim=4, write_heads=2, top_k=5)
+SMALL = ClassifierSettings(patch_size=2, dim=8, heads=2, hidden=8, depth=1, slots=4, slot_dim=4, write_heads=2, top_k=5)
 FACTS = {"shape": (4, 4, 1), "patch_size": 2, "classes": "ab", "question": 0, "mean": [0], "std": [1]}
 FACTS |= {"batch": 4, "writes_per_epoch": 3}
 
@@ -29,13 +29,24 @@ def write_stripes(root, classes, count):
 
 
 def test_trains_two_seeds_beside_an_equal_vit(tmp_path):
-    task = Classify(steps=40, batch_size=8, seeds=2, augment="flip", model=SMALL, optimizer=em.AdamW(0.02))
+    task = Classify(
+        steps=40, batch_size=8, seeds=2, augment="flip", model=SMALL, optimizer=em.AdamW(learning_rate=0.02)
+    )
     run = em.fit(task, write_stripes(tmp_path / "data", ("level", "upright"), 55), out=tmp_path / "run")
     results = run.results
     assert (
-        results["test"] == results["writing"] == results["baselines"]["vit"] == {"accuracy": 1.0, "accuracy_std": 0.0}
+        results["test"]
+        == results["study"]["writing"]
+        == results["baselines"]["vit"]
+        == {"accuracy": 1.0, "accuracy_std": 0.0}
     )
-    assert results["descent"] == {"examples": 22, "rose": 0, "worst_rise": 0.0}  # 11 each: the last batch is short
+    assert results["descent"] == {
+        "examples": 11,
+        "rose": 0,
+        "worst_rise": 0.0,
+        "stalled": 0,
+        "promised": True,
+    }  # the seeds share them
     assert abs(results["baseline_costs"]["vit"]["parameters"] - results["parameters"]) <= 8
     assert {path.stem for path in run.path.glob("figures/*")} == {"choices", "slot_use", "read_energy", "training"}
     assert all(row["energy_after_read"] < row["energy_before_read"] for row in run.metrics)

@@ -8,7 +8,7 @@ from flax import nnx
 
 import energy_models as em
 from energy_models.cli import main
-from energy_models.tasks import ClassifierModel, MatchToSample, SameDifferent
+from energy_models.tasks import ClassifierSettings, MatchToSample, SameDifferent
 from energy_models.tasks.comparing.losses import first_stage, stages
 
 SMALL = {"image_size": 24, "scenes": 256, "eval_examples": 100}
@@ -23,11 +23,13 @@ def test_the_stages_are_the_papers_and_shrink_with_the_depth():
 
 
 def test_the_losses_teach_their_stages_and_analyse_shows_them(tmp_path, capsys):
-    model = ClassifierModel("vit", dim=16, heads=2, hidden=16, depth=3, head="cls", positions=True)
-    task = SameDifferent(**SMALL, model=model, steps=150, disentangle=1, pipeline=1, optimizer=em.AdamW(0.02))
+    model = ClassifierSettings(kind="vit", dim=16, heads=2, hidden=16, depth=3, head="cls", positions=True)
+    task = SameDifferent(
+        **SMALL, model=model, steps=150, disentangle=1, pipeline=1, optimizer=em.AdamW(learning_rate=0.02)
+    )
     run = em.fit(task, out=tmp_path / "run")
     assert run.metrics[-1]["disentangle"] < run.metrics[0]["disentangle"] / 2
-    assert set(run.results["unfamiliar_objects"]) == {"compositional", "new_shapes", "new_colours", "new_both"}
+    assert set(run.results["study"]["unfamiliar_objects"]) == {"compositional", "new_shapes", "new_colours", "new_both"}
     for _ in range(2):
         assert main(["analyse", str(run.path), "--layers", "1", "--pairs", "16", "--epochs", "1"]) == 0
     found = json.loads(capsys.readouterr().out.splitlines()[-1])
@@ -40,7 +42,7 @@ def test_the_losses_teach_their_stages_and_analyse_shows_them(tmp_path, capsys):
 @pytest.mark.parametrize("kind", ["ait", "et"])
 def test_the_losses_apply_to_the_other_models(kind):
     task = MatchToSample(
-        **SMALL, model=ClassifierModel(kind, dim=8, heads=2, hidden=8, depth=4), disentangle=1, pipeline=1
+        **SMALL, model=ClassifierSettings(kind, dim=8, heads=2, hidden=8, depth=4), disentangle=1, pipeline=1
     )
     data = task.open_data()
     facts, batch = task.describe(data, task.split(data)[0]), em.data.take(data.splits["train"], np.arange(4))

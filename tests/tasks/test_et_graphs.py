@@ -13,7 +13,7 @@ from energy_models.data import Graph, Graphs, Network
 from energy_models.data.folds import stratified_split
 from energy_models.data.graphs.generated import generated_graphs, generated_network
 from energy_models.data.wrapping import as_dataset
-from energy_models.tasks import AnomalyModel, ETAnomaly, ETGraphs, GraphModel, scores
+from energy_models.tasks import AnomalySettings, ETAnomaly, ETGraphs, GraphSettings, scores
 from energy_models.tasks.et_graphs import features
 from energy_models.training.feeding import Feeder
 from energy_models.training.tables import csv_text
@@ -35,14 +35,14 @@ def test_cross_validates_beside_its_baselines(tmp_path):
         batch_size=16,
         folds=3,
         walks=2,
-        optimizer=em.AdamW(0.01),
-        model=GraphModel(**SIZES, noise=0.02, positions=4),
+        optimizer=em.AdamW(learning_rate=0.01),
+        model=GraphSettings(**SIZES, noise=0.02, positions=4),
     )
     run = em.fit(task, out=tmp_path / "run")
     results = run.results
     assert min(results["test"]["accuracy"], results["baselines"]["gin"]["accuracy"]) > 0.9
     assert results["baselines"]["majority"]["accuracy"] == 0.5
-    assert results["descent"] == {"examples": 300, "rose": 0, "worst_rise": 0.0}
+    assert results["descent"] == {"examples": 300, "rose": 0, "worst_rise": 0.0, "stalled": 0, "promised": True}
     assert {path.stem for path in run.path.glob("figures/*.png")} == {"energy", "node_energy", "training"}
 
     source, test = generated_graphs().splits["train"], task.split(generated_graphs())[0].test.indices
@@ -86,14 +86,16 @@ def test_finds_anomalies_that_only_their_neighbours_give_away(tmp_path):
     labels = np.where(np.arange(1200) < 5, -1, network.labels)
     network = dataclasses.replace(network, labels=labels, names=["=1+1", "-3", *map(str, range(2, 1200))])
     run = em.fit(
-        ETAnomaly(steps=60, splits=2, optimizer=em.AdamW(0.03), model=AnomalyModel(**SIZES, dropout=0.0)),
+        ETAnomaly(
+            steps=60, splits=2, optimizer=em.AdamW(learning_rate=0.03), model=AnomalySettings(**SIZES, dropout=0.0)
+        ),
         network,
         out=tmp_path / "run",
     )
     results = run.results
     assert results["test"]["auc"] > 0.9 > 0.65 > results["baselines"]["mlp"]["auc"]
     assert results["baselines"]["gcn"]["auc"] > 0.9
-    assert results["descent"] == {"examples": 2, "rose": 0, "worst_rise": 0.0}
+    assert results["descent"] == {"examples": 2, "rose": 0, "worst_rise": 0.0, "stalled": 0, "promised": True}
 
     rows = list(csv.DictReader(io.StringIO((run.path / "node_scores.csv").read_text())))
     assert [(row["node"], row["label"], row["part_1"]) for row in rows[:2]] == [("'=1+1", "", ""), ("-3", "", "")]

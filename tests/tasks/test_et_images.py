@@ -6,11 +6,11 @@ from flax import nnx
 
 import energy_models as em
 from energy_models.data.wrapping import as_dataset
-from energy_models.tasks import ETImages, ImageModel
+from energy_models.tasks import ETImages, ImageSettings
 from energy_models.tasks.et_images import baselines, probes
 from train.own_energy import Smooth
 
-SMALL = ImageModel(dim=8, heads=2, head_dim=4, memories=8, steps=2)
+SMALL = ImageSettings(dim=8, heads=2, head_dim=4, memories=8, steps=2)
 
 
 def test_half_of_the_sample_is_hidden_and_its_splits_do_not_overlap():
@@ -50,10 +50,12 @@ def test_a_term_of_ones_own_trains_is_stored_and_is_probed(tmp_path, rng):
     data = {"image": rng.random((30, 28, 28, 1), np.float32), "label": np.arange(30) % 2}
     run = em.fit(task, data, out=tmp_path / "run")
     model = em.load(tmp_path / "run").model
-    assert model.block.terms["smoothness"].log_strength[...] != task.terms(nnx.Rngs(0))["smoothness"].log_strength[...]
+    assert model.body.terms["smoothness"].log_strength[...] != task.terms(nnx.Rngs(0))["smoothness"].log_strength[...]
     assert "smoothness" in model.descend(data["image"][0], np.arange(16) < 8).terms
-    assert run.results["by_steps"]["masked_mse"][2] == pytest.approx(run.results["test"]["masked_mse"], rel=1e-5)
-    assert run.results["linear_probe"].keys() == {"accuracy", "pixel_accuracy"}
+    assert run.results["study"]["by_steps"]["masked_mse"][2] == pytest.approx(
+        run.results["test"]["masked_mse"], rel=1e-5
+    )
+    assert run.results["study"]["linear_probe"].keys() == {"accuracy", "pixel_accuracy"}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def test_learns_to_complete_tokens(model, tmp_path, rng):
 @pytest.mark.parametrize(
     ("settings", "images", "message"),
     [
-        ({"model": ImageModel(patch_size=5)}, np.zeros((9, 8, 12, 1)), "Choose from 1, 2, 4"),
+        ({"model": ImageSettings(patch_size=5)}, np.zeros((9, 8, 12, 1)), "Choose from 1, 2, 4"),
         ({}, np.zeros((9, 8, 8), np.uint8), "image of floats in .* got uint8"),
         ({}, np.zeros((9, 101, 99)), "set image_size"),
     ],

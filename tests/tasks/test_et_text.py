@@ -11,11 +11,11 @@ from flax import nnx
 import energy_models as em
 from energy_models import cli
 from energy_models.data.characters import Windows, open_text
-from energy_models.tasks import ETText, TextModel
+from energy_models.tasks import ETText, TextSettings
 from energy_models.tasks.et_text import ngrams
 
 TEXT = "the café's cat, sat on the mat\n" * 60
-SMALL = {"context": 12, "batch_size": 8, "model": TextModel(dim=16, heads=2, head_dim=8, memories=32, blocks=2)}
+SMALL = {"context": 12, "batch_size": 8, "model": TextSettings(dim=16, heads=2, head_dim=8, memories=32, blocks=2)}
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_the_transformer_has_as_many_parameters(masked):
 
 def test_learns_a_text_and_continues_it(text, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("energy_models.training.devices.start_jax", lambda **_: None)
-    run = em.fit(ETText(steps=150, optimizer=em.AdamW(0.03), **SMALL), text, out=tmp_path / "run")
+    run = em.fit(ETText(steps=150, optimizer=em.AdamW(learning_rate=0.03), **SMALL), text, out=tmp_path / "run")
     results = run.results
     assert results["test"]["bits_per_char"] < results["baselines"]["3_gram"]["bits_per_char"] + 0.3
     assert results["baselines"].keys() == {"3_gram", "best_n_gram", "transformer"}
@@ -105,7 +105,7 @@ def test_learns_a_text_and_continues_it(text, tmp_path, capsys, monkeypatch):
 
 
 def test_a_masked_model_fills_in_blanks(text, tmp_path):
-    task = ETText(steps=300, masked=True, against=(), optimizer=em.AdamW(0.03), **SMALL)
+    task = ETText(steps=300, masked=True, against=(), optimizer=em.AdamW(learning_rate=0.03), **SMALL)
     run = em.fit(task, text, out=tmp_path / "run")
     scores = [run.results["test"], *(run.results["baselines"][name] for name in ("neighbours", "frequency"))]
     assert max(scores[0]["bits_per_char"], scores[1]["bits_per_char"]) < scores[2]["bits_per_char"] / 2

@@ -3,7 +3,7 @@ import pytest
 
 import energy_models as em
 from energy_models.data.bags import generated_bags
-from energy_models.tasks import BagModel, HopfieldMIL
+from energy_models.tasks import BagSettings, HopfieldMIL
 from energy_models.tasks.scores import roc_auc
 
 
@@ -28,10 +28,10 @@ def test_cross_validates_a_table_beside_its_baselines(tmp_path):
     rows += [[f"b{bag}", bags.labels[bag], 7, *row] for bag, row in zip(owners, bags.features, strict=True)]
     (tmp_path / "bags.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
 
-    task = HopfieldMIL(steps=200, folds=5, dropouts=(0.0, 0.1), model=BagModel(dim=16, heads=2))
+    task = HopfieldMIL(steps=200, folds=5, dropouts=(0.0, 0.1), model=BagSettings(dim=16, heads=2))
     results = em.fit(task, tmp_path / "bags.csv", out=tmp_path / "run").results
-    assert results["test"]["auc"] > max(0.85, results["baselines"]["mean_pooling"]["auc"])
-    assert results["baselines"]["max_pooling"]["auc_std"] > 0
+    assert results["test"]["auc"] > max(0.85, results["baselines"]["mean"]["auc"])
+    assert results["baselines"]["max"]["auc_std"] > 0
     assert (results["descent"]["examples"], results["descent"]["rose"], len(results["folds"])) == (200, 0, 5)
     again = em.load(tmp_path / "run").evaluate()
     assert (again["test"], again["baselines"]) == (results["test"], results["baselines"])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import energy_models as em
-from energy_models.tasks import ETImages, ImageModel
+from energy_models.tasks import ETImages, ImageSettings
 from energy_models.tasks.et_images import novelty
 
 
@@ -17,13 +17,13 @@ def data(tmp_path, rng):
 
 
 def test_held_out_classes_and_other_data_are_detected(data, tmp_path):
-    model = ImageModel(patch_size=2, dim=8, heads=2, memories=8, steps=2)
+    model = ImageSettings(patch_size=2, dim=8, heads=2, memories=8, steps=2)
     task = ETImages(
         data=str(data), steps=80, model=model, held_out_classes=("1",), other_data=str(tmp_path / "other.npz")
     )
     (fold,) = task.split(task.open_data())
     assert {int(part[i]["label"]) for part in (fold.train, fold.validation, fold.test) for i in range(len(part))} == {0}
-    found = em.fit(task, out=tmp_path / "run").results["out_of_distribution"]
+    found = em.fit(task, out=tmp_path / "run").results["study"]["out_of_distribution"]
     assert [found[name]["examples"] for name in ("held_out_classes", "other_data")] == [100, 9]
     assert found["other_data"]["completion_error_auc"] > 0.9
     assert found["held_out_classes"].keys() >= {"energy_auc", "linear_gaussian_auc"}

@@ -8,18 +8,20 @@ from flax import nnx
 
 import energy_models as em
 from energy_models.data import take
-from energy_models.tasks import Mathematics, SequenceModel, SetGame, Sort
+from energy_models.tasks import Mathematics, SequenceSettings, SetGame, Sort
 from energy_models.tasks.relational.sequences import corrupted
 
 KINDS = ("abstractor", "transformer")
-SMALL = SequenceModel(dim=8, heads=2, head_dim=4, hidden=8, architecture="a", self_attention=False)
+SMALL = SequenceSettings(dim=8, heads=2, head_dim=4, hidden=8, architecture="a", self_attention=False)
 
 
 def test_set_is_learned_from_drawn_cards_with_further_steps(tmp_path):
     model = dataclasses.replace(SetGame().model, dim=32, head_dim=12, hidden=32, steps=2)
-    run = em.fit(SetGame(steps=500, model=model, optimizer=em.AdamW(0.01), against=()), out=tmp_path / "run")
+    run = em.fit(
+        SetGame(steps=500, model=model, optimizer=em.AdamW(learning_rate=0.01), against=()), out=tmp_path / "run"
+    )
     assert run.results["test"]["accuracy"] > 0.65
-    assert run.results["descent"] == {"examples": 560, "rose": 0, "worst_rise": 0.0}
+    assert run.results["descent"] == {"examples": 560, "rose": 0, "worst_rise": 0.0, "stalled": 0, "promised": True}
     assert {path.stem for path in run.path.glob("figures/*")} == {"triples", "relations", "training"}
     assert len(np.unique(em.load(run.path).model.table[...], axis=0)) == 81
 
@@ -28,7 +30,7 @@ def test_math_learns_a_file_and_its_exact_score_is_that_of_greedy_decoding(tmp_p
     lines = [f"=Twice {digit}{'!' * pad}?\n{2 * digit}\n" for digit in range(2, 9) for pad in range(15)]
     (tmp_path / "twice.txt").write_text("".join(lines))
     model = dataclasses.replace(SMALL, dim=16, architecture="c", joint=True)
-    task = Mathematics(steps=60, batch_size=8, model=model, optimizer=em.AdamW(0.02), against=())
+    task = Mathematics(steps=60, batch_size=8, model=model, optimizer=em.AdamW(learning_rate=0.02), against=())
     run = em.fit(task, tmp_path / "twice.txt", out=tmp_path / "run")
     rows = list(csv.DictReader((run.path / "answers.csv").read_text().splitlines()))
     assert run.results["test"]["accuracy"] == np.mean([row["answer"] == row["model"] for row in rows]) > 0

@@ -6,7 +6,7 @@ import pytest
 import tomli_w
 
 import energy_models as em
-from energy_models.tasks import ETImages, HopfieldMIL, ImageModel
+from energy_models.tasks import ETImages, HopfieldMIL, ImageSettings
 from energy_models.tasks.lookup import configure
 from energy_models.training.settings import override, to_table
 
@@ -31,7 +31,7 @@ def test_flags_override_the_recipe_which_overrides_the_defaults(encoding, newlin
         ("steps = 2.5", "steps must be a whole number, got 2.5"),
         ("steps = true", "steps must be a whole number, got True"),
         ("steps = -1", "steps must be at least 1, got -1"),
-        ("hidden = nan", "hidden must be above 0 and at most 1, got nan"),
+        ("hidden_share = nan", "hidden_share must be above 0 and at most 1, got nan"),
         ("model = 3", r"must be a table, \[model\]"),
         ("model.memory = 'tanh'", "model.memory must be one of"),
         ("batch_size = 4\nbatch-size = 8", "given twice"),
@@ -54,12 +54,12 @@ class Optional(em.Task):
     limit: int | None = 3
     widths: Sequence[int] = (64, 64)
     pair: tuple[int, str] = (1, "a")
-    model: ImageModel = dataclasses.field(default_factory=lambda: ImageModel(beta=2.0))
+    model: ImageSettings = dataclasses.field(default_factory=lambda: ImageSettings(beta=2.0))
 
 
 @pytest.mark.parametrize(
     "task",
-    [ETImages(data="a\\b", image_size=8), HopfieldMIL(dropouts=(0.1,)), Optional(limit=None, model=ImageModel())],
+    [ETImages(data="a\\b", image_size=8), HopfieldMIL(dropouts=(0.1,)), Optional(limit=None, model=ImageSettings())],
 )
 def test_settings_survive_toml(task):
     assert override(type(task)(), tomllib.loads(tomli_w.dumps(to_table(task, type(task)())))) == task

@@ -14,7 +14,7 @@ from energy_models.nn import ETBlock, ImageClassifier, Workspace
 from energy_models.nn.patches import patch_grid
 from energy_models.plot._axes import captioned, legend, styles
 from energy_models.tasks.classify.task import trace
-from energy_models.tasks.images import as_images
+from energy_models.tasks.images import as_images, is_picture
 from energy_models.tasks.panels import total_and_terms
 
 _IMAGES, _HEADS, _READ_STEPS = 4, 4, 6
@@ -32,7 +32,7 @@ def of_run(model: ImageClassifier, batch: Any) -> dict[str, Figure]:
         return {}
     tokens = [broadcast.tokens for broadcast in jax.jit(trace)(model, batch).broadcasts]
     figures, images = {}, np.asarray(as_images(batch))
-    if images.shape[2] > 1 and images.shape[3] in (1, 3):
+    if is_picture(images.shape):
         figures["choices"] = _choices(model, images, _gates(workspaces[0], tokens[0])[..., -model.patches :])
     if workspaces[0].attention is None:
         figures |= {"slot_use": _slot_use(workspaces, tokens), "read_energy": _read_energy(workspaces[0], tokens[0])}
@@ -68,7 +68,7 @@ def _slot_use(workspaces: list[Workspace], tokens: list[jax.Array]) -> Figure:
     figure = captioned("Each slot's share of the reads, over the tokens of a batch of test images.", 7, 3.2)
     ax, entries = figure.add_subplot(), []
     for number, (workspace, rows, style) in enumerate(zip(workspaces, tokens, styles(), strict=False), 1):
-        options: dict[str, Any] = {"beta": workspace.read_beta, "separation": workspace.separation}
+        options: dict[str, Any] = {"beta": workspace.beta, "separation": workspace.separation}
         shares = np.mean(pattern_weights(workspace.attractors, rows.reshape(-1, rows.shape[-1]), **options), axis=0)
         entries.append((ax.plot(np.arange(len(shares)) + 1, shares, marker="o", **style)[0], f"layer {number}"))
     ax.set(xlabel="slot", ylabel="share of the reads", ylim=(0, None))
@@ -81,7 +81,7 @@ def _read_energy(workspace: Workspace, tokens: jax.Array) -> Figure:
     caption = f"The first workspace's read of one image's tokens. The model stops after step {workspace.steps}."
     figure = captioned(caption, 10, 3.2)
     for factor, ax in zip(_BETAS, figure.subplots(1, len(_BETAS)), strict=True):
-        beta = factor * float(workspace.read_beta)
+        beta = factor * float(workspace.beta)
         plot.energy(workspace.read(tokens[0], beta=beta, steps=max(_READ_STEPS, workspace.steps)), ax=ax)
         ax.set(title=f"β = {beta:.2g}" + (", the model's" if factor == 1 else ""))
     return figure

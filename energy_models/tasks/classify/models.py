@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from flax import nnx
 
+from energy_models.energies._modern import Separation
 from energy_models.errors import InputError
 from energy_models.nn import ETBlock, ImageClassifier, ImageWorkspace, Transformer, Workspace
 from energy_models.nn.classifier import Head
 from energy_models.nn.pretrained.architecture import Architecture
 from energy_models.nn.pretrained.files import Checkpoint
 from energy_models.nn.pretrained.preprocessing import Preprocessing
-from energy_models.nn.workspace import Separation
 from energy_models.tasks.sizing import with_equal_size
 from energy_models.training.settings import require_range
 from energy_models.training.task import Facts
@@ -24,9 +24,9 @@ Ablation = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class ClassifierModel:
-    """The model."""
+@dataclass(frozen=True, kw_only=True)
+class ClassifierSettings:
+    """An image classifier."""
 
     kind: Kind = "ait"
     """An Associative Transformer, a ViT, an Energy Transformer, or a ViT with a workspace for each image."""
@@ -139,13 +139,13 @@ class ClassifierModel:
             body,
             head=self.head,
             positions=self.positions,
-            question=facts["question"],
+            question_dim=facts["question"],
             mean=tuple(facts["mean"]),
             std=tuple(facts["std"]),
             rngs=rngs,
         )
 
-    def rival(self, kind: Kind) -> "ClassifierModel":
+    def rival(self, kind: Kind) -> "ClassifierSettings":
         """Another kind with the same embedding and head. A ViT's MLP makes up the number of parameters.
 
         An ET's steps share their weights, so its ViT has one layer.
@@ -159,20 +159,22 @@ class ClassifierModel:
 
     def _workspace(self, facts: Facts, rngs: nnx.Rngs) -> Any:
         patches = facts["shape"][0] * facts["shape"][1] // facts["patch_size"] ** 2
+        shared: dict[str, Any] = {"slots": self.slots, "heads": self.write_heads, "rngs": rngs}
         if self.kind == "coordination":
             top_k = self.top_k or max(patches // 3, 1)
-            return functools.partial(ImageWorkspace, self.dim, self.slots, self.write_heads, top_k, rngs=rngs)
+            return functools.partial(ImageWorkspace, self.dim, **shared, top_k=top_k)
         if not self.has_memory:
             return None
         return functools.partial(
             Workspace,
-            *(self.dim, self.slots, self.slot_dim, self.write_heads),
-            None if self.ablation == "no-bottleneck" else self.top_k or max(facts["batch"] * patches // 64, 1),
+            self.dim,
+            **shared,
+            slot_dim=self.slot_dim,
+            top_k=None if self.ablation == "no-bottleneck" else self.top_k or max(facts["batch"] * patches // 64, 1),
             **{
                 name: getattr(self, name) for name in ("momentum", "beta", "learn_beta", "separation", "write_gradient")
             },
             steps=self.read_steps,
             read="attention" if self.ablation == "no-hopfield" else "hopfield",
             reset_every=facts["writes_per_epoch"] if self.ablation == "reset-memory" else None,
-            rngs=rngs,
         )

@@ -19,7 +19,7 @@ from energy_models.data.triangles import triangles
 from energy_models.errors import InputError
 from energy_models.nn import ImageClassifier, balance_loss, load_pretrained
 from energy_models.nn.classifier import Classification
-from energy_models.tasks.classify.models import ClassifierModel, Kind
+from energy_models.tasks.classify.models import ClassifierSettings, Kind
 from energy_models.tasks.images import ImageTask, as_images, image_facts
 from energy_models.tasks.replicated import Replicated
 from energy_models.training.optimizer import AdamW
@@ -42,7 +42,7 @@ class Classifying(Replicated):
     batch_size: int = 64
     """Images per update. Their tokens compete to write a workspace's memory."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=2e-3))
-    model: ClassifierModel = field(default_factory=ClassifierModel)
+    model: ClassifierSettings = field(default_factory=ClassifierSettings)
     against: tuple[Kind, ...] = ("vit",)
     """Baselines to train with the same embedding and head. The ViT also gets as many parameters."""
 
@@ -75,19 +75,19 @@ class Classifying(Replicated):
             return None
         return load_pretrained(self.model.pretrained, image_size=facts["shape"][:2], classes=len(facts["classes"]))
 
-    def _optimizer(self) -> optax.GradientTransformation:
+    def _optimizer(self, own: optax.GradientTransformation | None = None) -> optax.GradientTransformation:
         if self.model.pretrained is None:
-            return super()._optimizer()
+            return super()._optimizer(own)
 
         def pretrained(params: Any) -> Any:
             return {name: not name.startswith(("decoder.", "probes.")) for name in params}
 
-        return optax.chain(super()._optimizer(), optax.masked(optax.scale(self.model.pretrained_rate), pretrained))
+        return optax.chain(super()._optimizer(own), optax.masked(optax.scale(self.model.pretrained_rate), pretrained))
 
     def loss(self, model: ImageClassifier, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
-        logits, runs, _ = trace(model, batch)
-        loss, metrics = self._task_loss(model, logits, batch)
-        if self.model.has_memory and runs:
+        traced = trace(model, batch)
+        loss, metrics = self._task_loss(model, traced.logits, batch)
+        if (runs := traced.descents) and self.model.has_memory:
             energies = jnp.stack([run.energy.mean((0, 1)) for run in runs])
             metrics |= dict(zip(self.curves, (energies[:, 0], energies[:, -1]), strict=True))
         return loss, metrics | {"descents": runs}
@@ -101,19 +101,21 @@ class Classifying(Replicated):
         return loss, metrics
 
     def score(self, model: ImageClassifier, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
-        logits, runs, _ = trace(model, batch)
+        traced = trace(model, batch)
         kinds = {"subtype": batch["subtype"]} if "subtype" in batch else {}
-        return {"accuracy": logits.argmax(-1) == batch["label"], "descents": runs, **kinds}
+        return {"accuracy": traced.logits.argmax(-1) == batch["label"], "descents": traced.descents, **kinds}
 
     def rivals(self) -> Mapping[str, Task]:
         kinds = [kind for kind in self.against if kind != self.model.kind]
         return {kind: dataclasses.replace(self, model=self.model.rival(kind), against=()) for kind in kinds}
 
+    def flops(self, model: ImageClassifier) -> int:
+        return model.flops()
+
     def study(self, models: Sequence[ImageClassifier], folds: Sequence[Fold]) -> Mapping[str, Any]:
-        found: dict[str, Any] = {"flops": models[0].flops()}
-        if self.model.has_memory:
-            found["writing"] = over_folds([{"accuracy": self._while_writing(model, folds[0].test)} for model in models])
-        return found
+        if not self.model.has_memory:
+            return {}
+        return {"writing": over_folds([{"accuracy": self._while_writing(model, folds[0].test)} for model in models])}
 
     def figures(self, model: ImageClassifier, fold: Fold) -> Mapping[str, "Figure"]:
         from energy_models.tasks.classify import figures
@@ -139,7 +141,7 @@ class Classifying(Replicated):
 class Classify(Classifying, ImageTask):
     """Classify labelled images, beside a ViT of equal size. Without --data, on generated triangles."""
 
-    name = "classify"
+    _name = "classify"
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
         if facts is None and self.model.pretrained is not None:
@@ -177,15 +179,15 @@ class Classify(Classifying, ImageTask):
 class SortOfClevr(Classifying):
     """Answer questions about generated scenes of six coloured shapes, beside a ViT of equal size."""
 
-    name = "sort-of-clevr"
+    _name = "sort-of-clevr"
 
     steps: int = 7000
     """Optimiser updates. A larger number extends a finished run."""
     batch_size: int = 32
     """Questions per update. Their tokens compete to write a workspace's memory."""
     optimizer: AdamW = field(default_factory=AdamW)
-    model: ClassifierModel = field(
-        default_factory=lambda: ClassifierModel(patch_size=15, dim=64, hidden=128, head="mean", positions=True)
+    model: ClassifierSettings = field(
+        default_factory=lambda: ClassifierSettings(patch_size=15, dim=64, hidden=128, head="mean", positions=True)
     )
     questions: sort_of_clevr.Questions = "relational"
     """The questions to train and test on."""

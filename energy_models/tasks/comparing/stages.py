@@ -22,15 +22,14 @@ def find_stages(
     if attends:
         found["heads"] = analysis.head_scores(model, at_most(scenes.splits["test"], _HEAD_SCENES))
     for layer in tqdm.tqdm(layers, "analysing", unit="layer"):
-        probe = analysis.relation_probe(model, scenes, layer, examples=4 * pairs)._asdict()
+        probe = vars(analysis.relation_probe(model, scenes, layer, examples=4 * pairs))
         found["probes"].append({name: value for name, value in probe.items() if name != "directions"})
         for feature in FEATURES if epochs else ():
             # Fewer steps than the paper's 625 get a higher rate.
             rate = 1e-3 * max(625 * 16 / (pairs * epochs), 1) ** 0.5
-            basis, swaps, novel = analysis.alignment(
-                model, scenes, feature, layer, pairs=pairs, epochs=epochs, learning_rate=rate
-            )
-            found.setdefault(feature, []).append({"dimensions": basis.shape[1], "swaps": swaps, "novel": novel})
+            best = analysis.alignment(model, scenes, layer, feature, pairs=pairs, epochs=epochs, learning_rate=rate)
+            scores = {"dimensions": best.basis.shape[1], "swaps": best.swaps, "novel": best.novel}
+            found.setdefault(feature, []).append(scores)
     if epochs:  # the paper's measure: the mean over the features of the best layer's score
         found["disentanglement"] = sum(max(at["swaps"]["donor"]["accuracy"] for at in found[f]) for f in FEATURES) / 2
     return found

@@ -12,8 +12,9 @@ from jaxtyping import Array, PRNGKeyArray
 from energy_models.analysis._activations import Place, activations
 from energy_models.data import Dataset, open_scenes
 from energy_models.data.batches import at_most, chunks
+from energy_models.errors import InputError
 from energy_models.nn import ImageClassifier
-from energy_models.tasks.classify.models import ClassifierModel, Kind
+from energy_models.tasks.classify.models import ClassifierSettings, Kind
 from energy_models.tasks.classify.task import Classifying
 from energy_models.tasks.comparing import losses
 from energy_models.training.optimizer import AdamW
@@ -38,8 +39,8 @@ class Comparing(Classifying):
     eval_examples: int = 2000
     """The most examples of each held-out split to score; 0 for all 6,400."""
     optimizer: AdamW = field(default_factory=AdamW)
-    model: ClassifierModel = field(
-        default_factory=lambda: ClassifierModel("vit", dim=32, hidden=96, depth=4, head="mean", positions=True)
+    model: ClassifierSettings = field(
+        default_factory=lambda: ClassifierSettings(kind="vit", dim=32, hidden=96, depth=4, head="mean", positions=True)
     )
     against: tuple[Kind, ...] = ()
     """Other kinds of model to train, with the same losses."""
@@ -114,7 +115,7 @@ class Comparing(Classifying):
 class SameDifferent(Comparing):
     """Say whether two generated objects have the same shape and colour."""
 
-    name = "same-different"
+    _name = "same-different"
     pairs = 1
 
 
@@ -122,7 +123,7 @@ class SameDifferent(Comparing):
 class MatchToSample(Comparing):
     """Say whether two pairs of generated objects have the same relation: both the same, or both different."""
 
-    name = "rmts"
+    _name = "rmts"
     pairs = 2
 
 

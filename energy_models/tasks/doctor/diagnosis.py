@@ -1,6 +1,7 @@
 """What a classifier attends to, which units it uses, and what forcing the right ones would gain."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +74,15 @@ def measures(model: ImageClassifier, images: Array, labels: Array) -> tuple[Arra
     return labels, {name: jnp.stack([getattr(layer, name)() for layer in found], 1) for name in names}
 
 
-def _share(amounts: Float[np.ndarray, "n layers X"], part: np.ndarray) -> Float[np.ndarray, " layers"]:
+def over_seeds(found: Sequence[Diagnosis]) -> dict[str, Float[np.ndarray, " layers"]]:
+    """The mean of each score that all the seeds have, and its deviation as NAME_std."""
+    shared = [name for name in found[0].scores if all(name in one.scores for one in found)]
+    by_seed = {name: np.stack([one.scores[name] for one in found]) for name in shared}
+    scores = {name: values.mean(0) for name, values in by_seed.items()}
+    return scores | {f"{name}_std": values.std(0, ddof=1) for name, values in by_seed.items() if len(found) > 1}
+
+
+def _share(amounts: Float[np.ndarray, "n layers X"], part: Any) -> Float[np.ndarray, " layers"]:
     return (amounts * part).sum((0, 2)) / np.maximum(amounts.sum((0, 2)), 1e-30)
 
 

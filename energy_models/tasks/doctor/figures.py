@@ -13,7 +13,7 @@ from energy_models.plot._axes import captioned, literal
 from energy_models.plot._images import as_colours
 from energy_models.tasks.doctor.confidence import Ranking, over
 from energy_models.tasks.doctor.diagnosis import Diagnosis, measures
-from energy_models.tasks.images import as_images
+from energy_models.tasks.images import as_images, is_picture
 from energy_models.tasks.panels import by_layer
 from energy_models.training.report import Table
 
@@ -82,7 +82,7 @@ def _pictures(
     ends = [[np.resize(places, _EACH) for places in ranking.extremes(most=most)] for most in (True, False)]
     source = Subset(ranking.source, np.array(ends)[:, shown].ravel())
     images = np.asarray(as_images(take(source, np.arange(len(source)))))
-    if images.shape[2] == 1 or images.shape[3] not in (1, 3):
+    if not is_picture(images.shape):
         return {}
 
     def grid(caption: str, pixels: np.ndarray) -> Figure:

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 class Treat(Classify):
     """Train a classifier further with a penalty, beside a control that gets the same training without it."""
 
-    name = "treat"
+    _name = "treat"
     curves = ("attention_penalty", "units_penalty")
     _continues = True
 
@@ -74,8 +74,9 @@ class Treat(Classify):
             "eval_every": max(steps // 4, 1),
             "optimizer": optimizer,
             "against": (),
+            "start_from": run,
         }
-        return cls(**kept | changed | {"start_from": run})
+        return cls(**(kept | changed))
 
     @property
     def _stages(self) -> tuple[str, ...]:

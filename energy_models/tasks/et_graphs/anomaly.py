@@ -36,9 +36,9 @@ _THRESHOLDS = scipy.special.logit(np.arange(1, 20) / 20)
 _PARTS = ("train", "validation", "test")
 
 
-@dataclass(frozen=True)
-class AnomalyModel(Stack):
-    """The model."""
+@dataclass(frozen=True, kw_only=True)
+class AnomalySettings(Stack):
+    """The model of `et-anomaly`."""
 
     kind: Literal["et", "gcn", "mlp"] = "et"
     """An Energy Transformer, or a baseline with the same embedding and read-out."""
@@ -59,7 +59,7 @@ class AnomalyModel(Stack):
 class NodeClassifier(nnx.Module):
     """logit = MLP([norm(x0), norm(x)]), where x0 embeds a node's features and x is its state after the blocks."""
 
-    def __init__(self, model: AnomalyModel, scaling: features.Scaling, relations: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, model: AnomalySettings, scaling: features.Scaling, relations: int, rngs: nnx.Rngs) -> None:
         dim, is_et = model.dim, model.kind == "et"
         self.scaling, self.dropout = scaling, model.dropout
         self.embedding = nnx.List([nnx.Linear(width, dim, rngs=rngs) for width in (len(scaling.mean[...]), dim)])
@@ -100,7 +100,7 @@ class NodeClassifier(nnx.Module):
 class ETAnomaly(Task):
     """Find the anomalous nodes of one graph, beside an MLP and a GCN. Without --data, on a generated graph."""
 
-    name = "et-anomaly"
+    _name = "et-anomaly"
     select = "auc"
 
     steps: int = 150
@@ -110,7 +110,7 @@ class ETAnomaly(Task):
     eval_every: int = 15
     """Steps between scores on the validation nodes."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=1e-2))
-    model: AnomalyModel = field(default_factory=AnomalyModel)
+    model: AnomalySettings = field(default_factory=AnomalySettings)
     train_share: float | None = None
     """The share of labelled nodes to train on; a third of the rest validate. By default the file's splits, or 0.4."""
     splits: int = 3
@@ -171,7 +171,7 @@ class ETAnomaly(Task):
             train, validation, test = ([{**graph, "label": np.where(part, labels, -1)}] for part in parts)
             for source in (validation, test):
                 source[0]["calibration"] = validation[0]["label"]
-            return Fold(train, validation, test, scaling, {"network": network})
+            return Fold(train, validation, test, inputs=scaling, others={"network": network})
 
         return [fold(*parts) for parts in masks]
 

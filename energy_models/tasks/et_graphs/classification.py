@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True)
-class GraphModel(Stack):
-    """The model."""
+@dataclass(frozen=True, kw_only=True)
+class GraphSettings(Stack):
+    """The model of `et-graphs`."""
 
     kind: Literal["et", "gin"] = "et"
     """An Energy Transformer, or a graph isomorphism network."""
@@ -74,7 +74,7 @@ class GraphClassifier(nnx.Module):
 class ETGraphs(Task):
     """Classify graphs by cross-validation, beside GIN and the majority class. Without --data, on generated graphs."""
 
-    name = "et-graphs"
+    _name = "et-graphs"
     select = "accuracy"
 
     steps: int = 300
@@ -84,7 +84,7 @@ class ETGraphs(Task):
     eval_every: int = 50
     """Steps between scores on the validation graphs."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=2e-3))
-    model: GraphModel = field(default_factory=GraphModel)
+    model: GraphSettings = field(default_factory=GraphSettings)
     folds: int = 10
     """Stratified folds. Each is the test set once, and the next one is its validation set."""
     degrees: bool = True
@@ -129,7 +129,7 @@ class ETGraphs(Task):
         def fold(train: np.ndarray, *held_out: np.ndarray) -> Fold:
             seen = np.concatenate([examples[index]["nodes"][1:] for index in train])
             validation, test = (at_most(Subset(examples, part), self.eval_examples) for part in held_out)
-            return Fold(Subset(examples, train), validation, test, features.moments(seen, source.continuous))
+            return Fold(Subset(examples, train), validation, test, inputs=features.moments(seen, source.continuous))
 
         return [fold(*parts) for parts in stratified_folds(source.labels, self.folds, (self.seed,))]
 

@@ -1,6 +1,5 @@
 """Filling in a user's own pictures."""
 
-import io
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,6 @@ import jax
 import numpy as np
 from etils import epath
 from jaxtyping import Bool
-from PIL import Image
 
 from energy_models.core.checks import check_monotone
 from energy_models.data import read_image
@@ -22,6 +20,7 @@ from energy_models.nn import ImageCompleter, patchify, random_patch_mask
 from energy_models.plot._axes import to_png
 from energy_models.tasks.et_images import figures
 from energy_models.tasks.et_images.pictures import hidden_pixels, masked_mse, predict
+from energy_models.tasks.images import png_bytes
 
 _OUTPUTS = ("completed", "figure")
 
@@ -89,7 +88,7 @@ def complete_pictures(
         try:
             if not is_remote(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-            paths["completed"].write_bytes(_encode(np.where(pixels, predictions, images)[0]))
+            paths["completed"].write_bytes(png_bytes(np.where(pixels, predictions, images)[0]))
             paths["figure"].write_bytes(to_png(figures.completions(model, images, hidden, predictions, runs)))
         except OSError as error:
             raise InputError(f"{folder}: cannot be written to: {error}") from None
@@ -111,10 +110,3 @@ def _free_paths(folder: epath.Path, stem: str) -> dict[str, epath.Path]:
     stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     options = ({kind: folder / f"{stem}-{kind}.png" for kind in _OUTPUTS} for stem in stems)
     return next(paths for paths in options if not any(path.exists() for path in paths.values()))
-
-
-def _encode(image: np.ndarray) -> bytes:
-    pixels = np.round(image.clip(0, 1) * 255).astype(np.uint8)
-    buffer = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(buffer, "PNG")
-    return buffer.getvalue()

@@ -13,6 +13,7 @@ from energy_models.core.result import Descent
 from energy_models.nn import ImageCompleter, ImageET
 from energy_models.plot._axes import captioned
 from energy_models.tasks.et_images.pictures import hidden_pixels, predict
+from energy_models.tasks.images import is_picture
 from energy_models.tasks.panels import total_and_terms
 
 Images = Float[Array, "B H W C"]
@@ -35,10 +36,9 @@ def of_run(model: ImageCompleter, images: Images, hidden: Bool[Array, "B N"]) ->
         "steps": _steps(_masked(model, images, hidden)[:4], runs.records[:4], images[:4], blind),
         "energy": total_and_terms(runs, "the same images"),
     }
-    if model.block.memories is not None:
+    if model.body.memories is not None:
         figures["memories"] = _memories(model)
-    is_picture = images.shape[2] > 1 and images.shape[3] in (1, 3)
-    if is_picture and (model.block.memories is not None or model.block.wq is not None):
+    if is_picture(images.shape) and (model.body.memories is not None or model.body.wq is not None):
         figures["token_energy"] = _token_energy(model, runs.activation, _masked(model, images, hidden)[0], images[0])
     return figures
 
@@ -78,7 +78,7 @@ def _masked(model: ImageCompleter, images: Images, hidden: Bool[Array, "B N"]) -
 
 def _drawable(grid: np.ndarray, originals: Images) -> np.ndarray:
     """Images as they are; tokens as heat maps of N × D, scaled by the originals."""
-    if grid.shape[-2] > 1 and grid.shape[-1] in (1, 3):
+    if is_picture(grid.shape):
         return grid
     low, high = float(originals.min()), float(originals.max())
     return (grid.reshape(*grid.shape[:3], -1, 1) - low) / ((high - low) or 1)
@@ -97,7 +97,7 @@ def _steps(masked: np.ndarray, decoded: Float[Array, "B steps+1 H W C"], images:
 
 
 def _token_energy(model: ImageET, g: Float[Array, "B N+1 D"], masked: np.ndarray, image: Array) -> Figure:
-    block = nnx.clone(model.block)
+    block = nnx.clone(model.body)
     block.terms = nnx.data({})  # a user's own term need not split by token
     terms = jax.device_get(jax.jit(lambda block, g: block.energy(g[0], per="head_token"))(block, g))
     maps = {name: np.atleast_2d(term)[:, 1:] for name, term in terms.items()}

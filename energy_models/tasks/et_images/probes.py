@@ -25,7 +25,7 @@ _MAX_FEATURES = 4096
 
 def by_steps(model: ImageET, source: Any, masks: Callable[[PRNGKeyArray], Array], batch_size: int) -> dict[str, Any]:
     """The error and the mean energy after each step, up to eight times as many as in training."""
-    steps = 8 * model.block.steps
+    steps = 8 * model.body.steps
 
     @jax.jit
     @jax.vmap
@@ -55,7 +55,7 @@ def linear_probe(model: ImageCompleter, fold: Fold, batch_size: int) -> dict[str
     @jax.jit
     @jax.vmap
     def tokens(image: Array) -> Float[Array, " D"]:
-        return model.block.norm(model.block(model.embed(image, jnp.zeros(model.patches, bool))))[1:].mean(0)
+        return model.body.norm(model.body(model.embed(image, jnp.zeros(model.patches, bool))))[1:].mean(0)
 
     def accuracy(features: Callable[[Array], Array]) -> float:
         def read(source: Any) -> list[np.ndarray]:

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -27,15 +27,15 @@ from energy_models.tasks.images import ImageTask, as_images, image_facts
 from energy_models.training.optimizer import AdamW
 from energy_models.training.scoring import example_keys
 from energy_models.training.settings import require_range
-from energy_models.training.task import Facts, Fold, Scores
+from energy_models.training.task import Facts, Fold, Scores, absolute
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True)
-class ImageModel:
-    """The model."""
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings:
+    """The model of `et-images`."""
 
     kind: Literal["et", "vit"] = "et"
     """An Energy Transformer, or an ordinary transformer with the same embedding and read-out."""
@@ -74,8 +74,6 @@ class ImageModel:
         require_range(self, "patch_size dim head_dim steps", 1, prefix="model.")
         require_range(self, "heads memories", 1 if self.kind == "vit" else 0, prefix="model.")
         require_range(self, "step beta", 0, above=True, prefix="model.")
-        if not self.heads and not self.memories:
-            raise InputError("model.heads and model.memories are both 0, which leaves no energy")
         if self.backtracking and not self.key_term:
             raise InputError("model.backtracking needs model.key_term: a search needs the energy's true gradient")
 
@@ -84,15 +82,15 @@ class ImageModel:
 class ETImages(ImageTask):
     """Train an Energy Transformer to fill in hidden patches. Without --data, on a sample of Fashion-MNIST."""
 
-    name = "et-images"
+    _name = "et-images"
 
     steps: int = 1400
     """Optimiser updates. A larger number extends a finished run."""
     eval_examples: int = 1000
     """The most validation and test images to score; 0 for all."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=6e-3))
-    model: ImageModel = field(default_factory=ImageModel)
-    hidden: float = 0.5
+    model: ImageSettings = field(default_factory=ImageSettings)
+    hidden_share: float = 0.5
     """The share of the patches that are hidden."""
     scored_visible: float = 0.1
     """The share of the patches that are visible and yet count in the training loss."""
@@ -107,7 +105,7 @@ class ETImages(ImageTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range(self, "hidden", 0, 1, above=True)
+        require_range(self, "hidden_share", 0, 1, above=True)
         require_range(self, "scored_visible", 0, 1)
 
     def default_data(self, size: Any, channels: int | None) -> Dataset:
@@ -130,9 +128,13 @@ class ETImages(ImageTask):
         geometry = (facts["shape"], facts["patch_size"])
         pixels: dict[str, Any] = {"mean": tuple(facts["mean"]), "std": tuple(facts["std"]), "rngs": rngs}
         if model.kind == "vit":
+            if self.terms(rngs):
+                raise InputError("this task adds energy terms, and model.kind vit has no energy")
             return ImageCompleter(
                 *geometry, Transformer(*sizes, depth=model.steps, dtype=model.dtype, rngs=rngs), **pixels
             )
+        if not (terms := self.terms(rngs)) and not model.heads and not model.memories:
+            raise InputError("model.heads and model.memories are both 0, which leaves no energy")
         block = ETBlock(
             *sizes,
             steps=model.steps,
@@ -141,7 +143,7 @@ class ETImages(ImageTask):
             self_attention=model.self_attention,
             key_term=model.key_term,
             memory=model.memory,
-            terms=self.terms(rngs),
+            terms=terms,
             dtype=model.dtype,
             recompute=model.recompute,
             implementation=model.implementation,
@@ -153,19 +155,19 @@ class ETImages(ImageTask):
         """Further energy terms for the block. Override this to train an energy of your own."""
         return {}
 
-    def masks(self, keys: PRNGKeyArray, patches: int, extra: float = 0.0) -> Bool[Array, "B N"]:
+    def _masks(self, keys: PRNGKeyArray, patches: int, extra: float = 0.0) -> Bool[Array, "B N"]:
         """Each example's hidden patches: at least one. A share `extra` more gives a superset."""
-        count = min(max(round(self.hidden * patches), 1) + round(extra * patches), patches)
+        count = min(max(round(self.hidden_share * patches), 1) + round(extra * patches), patches)
         return jax.vmap(lambda key: random_patch_mask(key, patches, count))(keys)
 
     def loss(self, model: ImageCompleter, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
         images = as_images(batch)
         keys = jax.random.split(key, len(images))
-        predictions, runs = predict(model, images, self.masks(keys, model.patches))
-        return model.loss(predictions, images, self.masks(keys, model.patches, self.scored_visible)), _checked(runs)
+        predictions, runs = predict(model, images, self._masks(keys, model.patches))
+        return model.loss(predictions, images, self._masks(keys, model.patches, self.scored_visible)), _checked(runs)
 
     def score(self, model: ImageCompleter, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
-        images, hidden = as_images(batch), self.masks(keys, model.patches)
+        images, hidden = as_images(batch), self._masks(keys, model.patches)
         predictions, runs = predict(model, images, hidden)
         return {
             "masked_mse": masked_mse(predictions, images, hidden_pixels(hidden, images.shape[1:], model.patch_size)),
@@ -182,14 +184,17 @@ class ETImages(ImageTask):
         errors = self._baseline_errors(fold, facts["shape"], facts["patch_size"])
         return {name: self.summarise({"masked_mse": values}) for name, values in errors.items()}
 
+    def flops(self, model: ImageCompleter) -> int:
+        return model.flops()
+
     def study(self, models: Sequence[ImageCompleter], folds: Sequence[Fold]) -> Mapping[str, Any]:
         model, fold = models[0], folds[0]
-        found: dict[str, Any] = {"flops": model.flops()}
+        found: dict[str, Any] = {}
         if self.probes:
             found["linear_probe"] = probes.linear_probe(model, fold, self.batch_size)
         if self.probes and isinstance(model, ImageET):
             found["by_steps"] = probes.by_steps(
-                model, fold.test, functools.partial(self.masks, patches=model.patches), self.batch_size
+                model, fold.test, functools.partial(self._masks, patches=model.patches), self.batch_size
             )
         if unfamiliar := self._unfamiliar(fold, model.image_shape):
             familiar = self._novelty_scores(model, fold, fold.test)
@@ -205,11 +210,14 @@ class ETImages(ImageTask):
         images = jnp.asarray(
             as_images(take(fold.test, np.arange(len(fold.test))[:: max(len(fold.test) // 10, 1)][:10]))
         )
-        return figures.of_run(model, images, self.masks(example_keys(jnp.arange(len(images))), model.patches))
+        return figures.of_run(model, images, self._masks(example_keys(jnp.arange(len(images))), model.patches))
+
+    def _located(self) -> Self:
+        return dataclasses.replace(super()._located(), other_data=absolute(self.other_data))
 
     def _baseline_errors(self, fold: Fold, shape: Sequence[int], patch_size: int) -> dict[str, np.ndarray]:
         def masks(places: np.ndarray) -> np.ndarray:
-            hidden = self.masks(example_keys(places), shape[0] * shape[1] // patch_size**2)
+            hidden = self._masks(example_keys(places), shape[0] * shape[1] // patch_size**2)
             return np.asarray(hidden_pixels(hidden, shape, patch_size))
 
         return baselines.errors(fold, masks)

@@ -34,9 +34,9 @@ if TYPE_CHECKING:
 _MAX_ALPHABET, _CHUNK = 10_000, 256
 
 
-@dataclass(frozen=True)
-class TextModel:
-    """The model."""
+@dataclass(frozen=True, kw_only=True)
+class TextSettings:
+    """The model of `et-text`."""
 
     kind: Literal["et", "transformer"] = "et"
     """An Energy Transformer, or an ordinary one with the same embedding, positions and read-out."""
@@ -72,7 +72,7 @@ class TextModel:
 class ETText(Task):
     """Model text character by character, beside n-grams and a Transformer. Without --data, on Python's manual."""
 
-    name = "et-text"
+    _name = "et-text"
     select = "-bits_per_char"
 
     steps: int = 1000
@@ -82,12 +82,12 @@ class ETText(Task):
     eval_examples: int = 0
     """The most validation and test stretches to score; 0 for all."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=6e-3, weight_decay=0.1))
-    model: TextModel = field(default_factory=TextModel)
+    model: TextSettings = field(default_factory=TextSettings)
     context: int = 64
     """The characters that attention sees."""
     masked: bool = False
     """Predict hidden characters from both sides, with one energy for all tokens, instead of the next character."""
-    hidden: float = 0.15
+    hidden_share: float = 0.15
     """The share of the characters that a masked model does not see."""
     against: tuple[Literal["transformer"], ...] = ("transformer",)
     """Baselines to train on the same text, with as many parameters."""
@@ -95,7 +95,7 @@ class ETText(Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "context", 2)
-        require_range(self, "hidden", 0, 1, above=True)
+        require_range(self, "hidden_share", 0, 1, above=True)
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
         if self.data is None:
@@ -212,16 +212,16 @@ class ETText(Task):
         return symbols
 
     def _hide(self, keys: PRNGKeyArray) -> Bool[Array, "B N"]:
-        count = max(round(self.hidden * self.context), 1)
+        count = max(round(self.hidden_share * self.context), 1)
         return jax.vmap(lambda key: random_patch_mask(key, self.context, count))(keys)
 
     def _predict(self, model: LanguageModel, batch: Any, keys: PRNGKeyArray) -> tuple[Reading, Array, Array]:
         """The readings, the symbols that their logits predict, and which of those count."""
         symbols, scored = jnp.asarray(batch["symbols"]), batch["scored"]
         if not self.masked:
-            return jax.vmap(model.read)(symbols[:, :-1]), symbols[:, 1:], scored[:, 1:]
+            return jax.vmap(model.trace)(symbols[:, :-1]), symbols[:, 1:], scored[:, 1:]
         hidden = self._hide(keys)
-        return jax.vmap(model.read)(symbols, hidden), symbols, scored & hidden
+        return jax.vmap(model.trace)(symbols, hidden), symbols, scored & hidden
 
     def _masked_baselines(self, fold: Fold, vocabulary: int) -> dict[str, Scores]:
         guessers, parts = ngrams.NeighbourCounts(fold.train.symbols, vocabulary), []
@@ -231,7 +231,7 @@ class ETText(Task):
         joined = jax.tree.map(lambda *values: np.array(values), *parts)
         return {name: self.summarise(joined[name]) for name in parts[0]}
 
-    def _equal_transformer(self) -> TextModel:
+    def _equal_transformer(self) -> TextSettings:
         """As many layers as leave the MLP at least twice the tokens' width, with that MLP sized to match."""
         model, dim = self.model, self.model.dim
         width = model.heads * model.head_dim

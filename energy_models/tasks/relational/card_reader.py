@@ -52,5 +52,5 @@ class _NamingAttributes(Task):
 def card_vectors() -> Float[np.ndarray, "81 64"]:
     """Each card's vector, from a reader that has learned the attributes and has never seen a triple."""
     images = draw_cards()
-    task = _NamingAttributes(steps=400, batch_size=32 + -32 % jax.device_count(), optimizer=AdamW(5e-3))
+    task = _NamingAttributes(steps=400, batch_size=32 + -32 % jax.device_count(), optimizer=AdamW(learning_rate=5e-3))
     return np.asarray(train_in_memory(task, Columns({"image": images, "attributes": ATTRIBUTES}))(images))

@@ -20,7 +20,7 @@ from energy_models.data.relational.ordering import sorting
 from energy_models.data.relational.questions import ALPHABET, UnknownTopic, open_questions, spell
 from energy_models.errors import InputError
 from energy_models.nn import Seq2Seq
-from energy_models.tasks.relational.settings import SequenceKind, SequenceModel
+from energy_models.tasks.relational.settings import SequenceKind, SequenceSettings
 from energy_models.tasks.replicated import Replicated
 from energy_models.training.optimizer import AdamW
 from energy_models.training.scoring import over_folds
@@ -40,7 +40,7 @@ class _OnSequences(Replicated):
     _entry: ClassVar[str] = "element"
     _matched: ClassVar[bool] = False
 
-    model: SequenceModel = field(default_factory=SequenceModel)
+    model: SequenceSettings = field(default_factory=SequenceSettings)
     against: tuple[SequenceKind, ...] = ("transformer",)
     """Baselines to train on the same data, with the same settings."""
 
@@ -67,7 +67,7 @@ class _OnSequences(Replicated):
         return {kind: dataclasses.replace(self, model=self.model.rival(kind), against=()) for kind in kinds}
 
     def _trace(self, model: Seq2Seq, batch: Any) -> tuple[Array, list[Descent]]:
-        encoded = model.encode(batch["source"], self._valid(batch))
+        encoded = model.encode(batch["source"], valid=self._valid(batch))
         return model.decode(encoded, batch["target"]), encoded.descents
 
     def _valid(self, batch: Any) -> Bool[Array, "B N"] | None:
@@ -81,14 +81,16 @@ class _OnSequences(Replicated):
 class Sort(_OnSequences):
     """Sort ten random objects by a hidden order, from few examples."""
 
-    name = "sort"
+    _name = "sort"
 
     steps: int = 2000
     """Optimiser updates. A larger number extends a finished run."""
-    optimizer: AdamW = field(default_factory=lambda: AdamW(1e-3, warmup=0.2))
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=1e-3, warmup=0.2))
     train_size: int | None = 500
     """Train on this many random sequences."""
-    model: SequenceModel = field(default_factory=lambda: SequenceModel(heads=2, head_dim=64, depth=2, dropout=0.1))
+    model: SequenceSettings = field(
+        default_factory=lambda: SequenceSettings(heads=2, head_dim=64, depth=2, dropout=0.1)
+    )
     transformer_dropout: float = 0.0
     """The Transformer baseline's own. With the Abstractor's it learns far more slowly."""
     permuted: bool = False
@@ -149,7 +151,7 @@ def corrupted(source: np.ndarray, kind: str, deviation: float, draw: int) -> np.
 class Mathematics(_OnSequences):
     """Answer mathematics questions character by character. Without --data, on small generated problems."""
 
-    name = "math"
+    _name = "math"
     _entry = "character"
     _matched = True
 
@@ -157,9 +159,9 @@ class Mathematics(_OnSequences):
     """Optimiser updates. A larger number extends a finished run."""
     eval_every: int = 1000
     """Steps between scores on the validation data."""
-    optimizer: AdamW = field(default_factory=lambda: AdamW(3e-3))
-    model: SequenceModel = field(
-        default_factory=lambda: SequenceModel(hidden=128, architecture="d", symbols="retrieved")
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=3e-3))
+    model: SequenceSettings = field(
+        default_factory=lambda: SequenceSettings(hidden=128, architecture="d", symbols="retrieved")
     )
     topics: tuple[str, ...] = ()
     """The files to read, such as algebra__linear_1d, or of linear, sequence, derivative and expansion. Default: all."""
@@ -194,7 +196,7 @@ class Mathematics(_OnSequences):
 
     def files(self, models: Sequence[Seq2Seq], folds: Sequence[Fold]) -> Mapping[str, str]:
         batch = next(chunks(at_most(folds[0].test, _SHOWN_ANSWERS), _SHOWN_ANSWERS))
-        given = np.asarray(models[0].generate(batch["source"], batch["target"].shape[1], self._valid(batch)))
+        given = np.asarray(models[0].generate(batch["source"], batch["target"].shape[1], valid=self._valid(batch)))
         columns = {"question": batch["source"], "answer": batch["target"], "model": given}
         return {"answers.csv": csv_text({name: map(spell, rows) for name, rows in columns.items()})}
 

@@ -17,7 +17,7 @@ from energy_models.tasks.sizing import with_equal_size
 from energy_models.training.settings import require_range
 from energy_models.training.task import Facts
 
-TupleKind = Literal["abstractor", "transformer", "corelnet", "corelnet-asymmetric", "predinet", "mlp", "relations"]
+TupleKind = Literal["abstractor", "transformer", "corelnet", "corelnet_asymmetric", "predinet", "mlp", "relations"]
 SequenceKind = Literal["abstractor", "ablation", "transformer"]
 _STACKS = {"a": (1, 1), "b": (2, 1), "c": (2, 2), "d": (2, 2), "e": (3, 3)}
 """How many stacks of layers each architecture has before its decoder, and in it."""
@@ -64,18 +64,19 @@ class _Relating:
         else:
             symbols = PositionalSymbols(self.dim, length if self.symbols == "learned" else None, rngs=rngs)
         own = {name: getattr(self, name) for name in ("depth", "activation", "symmetric", "steps", "gamma", "dropout")}
-        return Abstractor(self.dim, symbols, self.heads, self.head_dim, self.hidden, **own | options, rngs=rngs)
+        own |= {"heads": self.heads, "head_dim": self.head_dim, "hidden": self.hidden}
+        return Abstractor(self.dim, symbols, **own | options, rngs=rngs)
 
 
-@dataclass(frozen=True)
-class TupleModel(_Relating):
-    """The model."""
+@dataclass(frozen=True, kw_only=True)
+class TupleSettings(_Relating):
+    """The model of `order` and `set`."""
 
     kind: TupleKind = "abstractor"
     """A lean Abstractor or a baseline. For SET, "relations" is an MLP that is told which attributes agree."""
     read_out: int = 32
     """The ReLU units before the logit; 0 for none, or for CoRelNet and PrediNet as many as `hidden`."""
-    bias: bool = False
+    qk_bias: bool = False
     """Whether queries and keys have biases."""
 
     def __post_init__(self) -> None:
@@ -91,7 +92,7 @@ class TupleModel(_Relating):
         read_out = self.read_out or (0 if self.kind in ("abstractor", "transformer") else self.hidden)
         embed, features = nnx.Linear(width, self.dim, rngs=rngs), count * self.dim
         if self.kind == "abstractor":
-            body = self._abstractor(count, rngs, form="lean", bias=self.bias)
+            body = self._abstractor(count, rngs, form="lean", qk_bias=self.qk_bias)
         elif self.kind == "transformer":
             body = classifiers.Encoder(count, self.dim, self.heads, self.head_dim, self.hidden, self.depth, rngs)
         elif self.kind == "predinet":
@@ -103,9 +104,9 @@ class TupleModel(_Relating):
         return classifiers.TupleClassifier(embed, body, features, (read_out,), rngs)
 
 
-@dataclass(frozen=True)
-class SequenceModel(_Relating):
-    """The model."""
+@dataclass(frozen=True, kw_only=True)
+class SequenceSettings(_Relating):
+    """The model of `sort` and `math`."""
 
     kind: SequenceKind = "abstractor"
     """An Abstractor, the same with ordinary cross-attention, or a Transformer."""
@@ -130,7 +131,7 @@ class SequenceModel(_Relating):
         model = _matched(self) if matched and self.kind == "transformer" else self
         return model._assemble(facts, rngs, matched)
 
-    def rival(self, kind: SequenceKind) -> "SequenceModel":
+    def rival(self, kind: SequenceKind) -> "SequenceSettings":
         """Another kind of model with the same settings, as far as it has them."""
         own: dict[str, Any] = {"steps": 1, "gamma": None, "symmetric": False} if kind == "ablation" else {}
         return dataclasses.replace(self, kind=kind, **own)
@@ -160,6 +161,6 @@ class SequenceModel(_Relating):
 
 
 @functools.cache
-def _matched(transformer: SequenceModel) -> SequenceModel:
+def _matched(transformer: SequenceSettings) -> SequenceSettings:
     facts, abstractor = {"length": 1, "inputs": 1, "outputs": 1, "tokens": True}, transformer.rival("abstractor")
     return with_equal_size(transformer, abstractor, lambda model, rngs: model._assemble(facts, rngs))

@@ -18,7 +18,7 @@ from energy_models.errors import InputError
 from energy_models.nn import Abstractor
 from energy_models.tasks.relational import card_reader
 from energy_models.tasks.relational.classifiers import TupleClassifier
-from energy_models.tasks.relational.settings import TupleKind, TupleModel
+from energy_models.tasks.relational.settings import TupleKind, TupleSettings
 from energy_models.tasks.replicated import Replicated
 from energy_models.training.optimizer import AdamW
 from energy_models.training.task import Facts, Fold, Task
@@ -39,7 +39,7 @@ class _OnTuples(Replicated):
     """Steps between scores on the validation data."""
     checkpoint_every: int = 2000
     """Steps between checkpoints."""
-    model: TupleModel = field(default_factory=TupleModel)
+    model: TupleSettings = field(default_factory=TupleSettings)
     against: tuple[TupleKind, ...] = ("mlp",)
     """Baselines to train on the same data, with the same settings."""
 
@@ -63,10 +63,10 @@ class _OnTuples(Replicated):
 class Order(_OnTuples):
     """Say which of two random objects comes first in a hidden order, for pairs that were never seen."""
 
-    name = "order"
+    _name = "order"
 
-    optimizer: AdamW = field(default_factory=lambda: AdamW(3e-3, weight_decay=1.0))
-    model: TupleModel = field(default_factory=lambda: TupleModel(activation="sigmoid"))
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=3e-3, weight_decay=1.0))
+    model: TupleSettings = field(default_factory=lambda: TupleSettings(activation="sigmoid"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,10 +89,12 @@ class Order(_OnTuples):
 class SetGame(_OnTuples):
     """Say whether three drawn cards are a set, for triples that were never seen in any order."""
 
-    name = "set"
+    _name = "set"
 
-    model: TupleModel = field(
-        default_factory=lambda: TupleModel(hidden=128, activation="identity", symmetric=True, read_out=0, bias=True)
+    model: TupleSettings = field(
+        default_factory=lambda: TupleSettings(
+            hidden=128, activation="identity", symmetric=True, read_out=0, qk_bias=True
+        )
     )
 
     def open_data(self, facts: Facts | None = None) -> Dataset:

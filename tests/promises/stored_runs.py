@@ -1,0 +1,104 @@
+"""Tiny runs of every kind of model. `python -m tests.promises.stored_runs` stores those that have no archive yet.
+
+An archive is never written again: it stands for what users have on their disks.
+"""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import energy_models as em
+from energy_models.cli import main
+from energy_models.training.recipes import FORMAT
+
+ARCHIVES = Path(__file__).with_name("runs")
+HERE = "@HERE@"  # stands for the folder in the absolute paths of config.toml
+
+_SMALL = "--model.dim 4 --model.heads 1"
+_ET = f"{_SMALL} --model.head-dim 4 --model.memories 4"
+_CLASSIFY = f"classify --data images {_SMALL} --model.hidden 4 --model.depth 1 --model.slots 2 --model.slot-dim 2"
+_RELATIONAL = f"{_SMALL} --model.head-dim 4 --model.hidden 4 --model.depth 1"
+COMMANDS = {
+    "et-images": [f"train et-images --data images {_ET} --model.steps 1 --no-simple-baselines"],
+    "vit-images": [f"train et-images --data images {_ET} --model.steps 1 --no-simple-baselines --model.kind vit"],
+    "et-graphs": [f"train et-graphs {_ET} --model.blocks 1 --model.positions 2 --folds 3"],
+    "et-anomaly": [f"train et-anomaly {_ET} --model.blocks 1 --splits 1 --batch-size 1"],
+    "et-text": [f"train et-text --data text.txt {_ET} --model.blocks 1 --context 8"],
+    "et-text-masked": [f"train et-text --data text.txt {_ET} --model.blocks 1 --context 8 --masked --against"],
+    "hopfield-mil": [f"train hopfield-mil {_SMALL} --folds 3 --dropouts 0 0.5"],
+    "classify": [f"train {_CLASSIFY} --against et coordination"],
+    "pretrained": ["train classify --data images --model.pretrained checkpoint --against"],
+    "treat": [f"train {_CLASSIFY} --model.kind vit --against --out base", "treat base --penalty units"],
+    "sort-of-clevr": [f"train sort-of-clevr {_SMALL} --model.hidden 4 --model.depth 1 --against --train-size 8"],
+    "order": [f"train order {_RELATIONAL} --against mlp transformer corelnet predinet"],
+    "set": [f"train set {_RELATIONAL} --against"],
+    "sort": [f"train sort {_RELATIONAL} --noise"],
+    "math": [f"train math {_RELATIONAL} --topics linear --against"],
+    "same-different": [f"train same-different {_SMALL} --model.hidden 4 --model.depth 2 --scenes 8 --disentangle 1"],
+}
+_SHARED = "--steps 2 --batch-size 4 --eval-examples 8"
+
+
+def _write_inputs():
+    rng = np.random.default_rng(0)
+    for number in range(24):
+        Path(f"images/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8)).save(f"images/{number % 2}/{number}.png")
+    Path("text.txt").write_text("".join(rng.choice(list("abc \n"), 2000)), newline="\n")
+    Path("checkpoint").mkdir()
+    for key, content in np.load(Path(__file__).parents[1] / "reference" / "pretrained.npz").items():
+        if key.startswith("dinov2/files/"):
+            content.tofile(key.replace("dinov2/files", "checkpoint"))
+
+
+def _rewrite_paths(folder, old, new):
+    for recipe in folder.rglob("config.toml"):
+        recipe.write_text(recipe.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+
+
+def unpack(archive, folder):
+    with tarfile.open(archive) as opened:
+        opened.extractall(folder, filter="data")
+    _rewrite_paths(folder, HERE, folder.as_posix())
+
+
+def resumed_losses(path):
+    """Trains a run and its baselines for one more step, and gives each one's loss at that step."""
+    task = em.load(path).task
+    em.fit(dataclasses.replace(task, steps=task.steps + 1), out=path)
+    return {one.name: em.load(one).metrics[task.steps]["loss"] for one in (path, *path.glob("baselines/*"))}
+
+
+def _store(commands, archive):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        _write_inputs()
+        for command in commands:
+            words = command.split()
+            if main([*words[:2], *_SHARED.split(), "--out", "run", *words[2:]]):
+                raise RuntimeError(f"failed: {command}")
+        shutil.rmtree("checkpoint")  # a fine-tuned run must do without
+        folder = Path.cwd()
+        with tempfile.TemporaryDirectory() as other:
+            Path("resumed.json").write_text(json.dumps(resumed_losses(shutil.copytree("run", Path(other, "run")))))
+        _rewrite_paths(folder, folder.as_posix(), HERE)
+        with tarfile.open(archive, "w:xz") as opened:
+            opened.add(".", filter=_without_pictures)
+
+
+def _without_pictures(entry):
+    """Nothing reads the figures or the report again, and they would be most of the archive."""
+    return None if Path(entry.name).name in ("figures", "report.html") else entry.replace(uname="", gname="", mtime=0)
+
+
+if __name__ == "__main__":
+    (ARCHIVES / f"format-{FORMAT}").mkdir(parents=True, exist_ok=True)
+    for name, commands in COMMANDS.items():
+        if not (archive := ARCHIVES.resolve() / f"format-{FORMAT}" / f"{name}.tar.xz").exists():
+            _store(commands, archive)
