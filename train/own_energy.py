@@ -27,7 +27,7 @@ class Smoothness(nnx.Module):
 
 
 # A task is a frozen dataclass, and its fields are its settings. This one inherits the data, loss, baselines and
-# figures of image completion. For another model and loss, subclass em.Task: docs/training.md has an example.
+# figures of image completion. For another model and loss, subclass em.Task: docs/extending.md has an example.
 @dataclass(frozen=True, kw_only=True)
 class Smooth(em.tasks.ETImages):
     strength: float = 0.05

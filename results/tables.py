@@ -1,0 +1,233 @@
+"""The tables of docs/results.md. Measured figures come from scores.json, and published ones are named so here."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from results.store import stored
+
+RUNS = stored()
+TABLES: dict[str, Callable[[], str]] = {}
+Rows = Iterable[Sequence[Any]]
+
+
+def table(*header: str) -> Callable[[Callable[[], Rows]], None]:
+    """Registers a function that gives a table's rows, under that function's name."""
+
+    def register(rows: Callable[[], Rows]) -> None:
+        def markdown() -> str:
+            lines = ([*row, *[""] * (len(header) - len(row))] for row in (header, ["---"] * len(header), *rows()))
+            return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+        TABLES[rows.__name__] = markdown
+
+    return register
+
+
+def score(scores: Mapping[str, float], name: str = "accuracy", digits: int = 3) -> str:
+    """With its deviation, if it has one."""
+    spread = f" ± {scores[f'{name}_std']:.{digits}f}" if f"{name}_std" in scores else ""
+    return f"{scores[name]:,.{digits}f}{spread}".replace("-", "−") if name in scores else ""
+
+
+def of(run: str, method: str = "") -> Mapping[str, float]:
+    """The test scores of a run's model, or of one of its baselines."""
+    return RUNS[run]["baselines"][method] if method else RUNS[run]["test"]
+
+
+def _label(method: str, own: str = "Energy Transformer") -> str:
+    return f"`{method}`" if method else own
+
+
+def _curve(run: str, published: Mapping[str, Sequence[str]]) -> Rows:
+    yield from ([f"`{model}`", *map(score, curve.values())] for model, curve in RUNS[run]["curve"].items())
+    yield from ([f"{model}, published", *figures] for model, figures in published.items())
+
+
+_UNTRAINED = ("linear_gaussian", "nearest_neighbour", "mean_image")
+
+
+@table("Method", "Masked MSE")
+def fashion_mnist() -> Rows:
+    yield "The demo: `energy-models train et-images`", score(of("demo"), "masked_mse", 4)
+    yield "`train/et-fashion-mnist.toml`", score(of("et-fashion-mnist"), "masked_mse", 4)
+    yield from ((_label(name), score(of("demo", name), "masked_mse", 4)) for name in _UNTRAINED)
+
+
+@table("Recipe in `train/`", "Masked MSE", "PSNR", "Probe accuracy", "Parameters", "MFLOPs an image", "ms a step")
+def cifar_completion() -> Rows:
+    def errors(scores: Mapping[str, float]) -> list[str]:
+        return [score(scores, "masked_mse", 4), score(scores, "psnr", 2)]
+
+    vits = [f"vit-cifar10-equal-{what}" for what in ("parameters", "flops")]
+    for name in ("et-cifar10", *vits, *(f"et-cifar10-no-{part}" for part in ("attention", "memories", "key-term"))):
+        run = RUNS[name]
+        costs = f"{run['parameters']:,}", f"{run['flops'] / 1e6:.1f}", f"{1e3 * run['timing']['seconds_per_step']:.0f}"
+        yield _label(name), *errors(run["test"]), score(run["study"]["linear_probe"]), *costs
+    yield from ((_label(name), *errors(of("et-cifar10", name))) for name in _UNTRAINED)
+
+
+@table("Steps", "2", "4", "8", "32")
+def cifar_by_steps() -> Rows:
+    errors = RUNS["et-cifar10"]["study"]["by_steps"]["masked_mse"]
+    yield "Masked MSE", *(f"{errors[steps]:.4f}" for steps in ("2", "4", "8", "32"))
+
+
+@table("Score", "Held-out classes", "MNIST")
+def novelty() -> Rows:
+    found = RUNS["et-novelty"]["study"]["out_of_distribution"]
+    names = {"energy": "Final energy", "completion_error": "Completion error"}
+    for name, label in (names | {name: f"Error of `{name}`" for name in _UNTRAINED}).items():
+        yield label, *(score(found[source], f"{name}_auc") for source in ("held_out_classes", "other_data"))
+
+
+@table("Rule", "The demo's trained model", "Random weights")
+def step_rules() -> Rows:
+    labels = {"paper": "The paper's step, 0.1", "fixed": "The best fixed step", "backtracking": "`Backtracking()`"}
+    labels |= {"accelerated": "`Accelerated()`", "adam": "`optax.adam(0.1)`", "langevin": "`Langevin`, cooled"}
+    for rule, label in labels.items():
+        cells = (RUNS["step-rules"][weights][rule] for weights in ("trained", "random"))
+        yield label, *(f"{cell['evaluations'] or 'over 2,000'} ({cell['reached']})" for cell in cells)
+
+
+@table("Steps", "2", "4", "8", "64")
+def converging() -> Rows:
+    for rule, label in {"own": "Its own step", "accelerated": "`Accelerated`"}.items():
+        for name, words, digits in (("energy", "energy", 0), ("masked_mse", "masked MSE", 4)):
+            values = RUNS["step-rules"][rule][name]
+            yield f"{label}: {words}", *(score(values, steps, digits) for steps in values)
+
+
+@table("Recipe in `train/`", "Method", "Bits per character")
+def text() -> Rows:
+    for run in ("et-shakespeare", "et-shakespeare-masked"):
+        for method in ("", *RUNS[run]["baselines"]):
+            yield "" if method else _label(run), _label(method), score(of(run, method), "bits_per_char")
+
+
+@table("", "MUTAG", "PROTEINS", "ENZYMES", "NCI1")
+def graphs() -> Rows:
+    for method in ("", "gin", "majority"):
+        yield _label(method), *(score(of(f"et-{name}", method)) for name in ("mutag", "proteins", "enzymes", "nci1"))
+    yield "Energy Transformer, published", "0.966", "", "0.998"
+
+
+@table("Data", "Model", "AUC", "Average precision", "Macro-F1")
+def anomalies() -> Rows:
+    labels = {"tolokers": "Tolokers", "amazon": "Amazon, 40% training", "amazon-1": "Amazon, `--train-share 0.01`"}
+    for run, label in (labels | {"reddit": "Reddit, 40% training"}).items():
+        for method in ("", "gcn", "mlp"):
+            scores = (score(of(run, method), name) for name in ("auc", "average_precision", "macro_f1"))
+            yield "" if method else label, _label(method), *scores
+        if run == "tolokers":
+            yield "", "GAT and GCN, published (Platonov et al., 2023)", "0.837, 0.836"
+
+
+@table("Pooling", "Tiger", "Fox", "Elephant")
+def bags() -> Rows:
+    for method in ("", "mean", "max"):
+        yield _label(method, "Hopfield"), *(score(of(run, method), "auc", 2) for run in ("tiger", "fox", "elephant"))
+    yield "Hopfield, published", "0.913", "0.6405", "0.949"
+
+
+@table("Patterns per unit", "0.10", "0.138", "0.20")
+def capacity() -> Rows:
+    yield "Overlap with the pattern", *(f"{overlap:.3f}" for overlap in RUNS["capacity"]["overlap"].values())
+
+
+@table("Model", "Triangle", "CIFAR-10", "Sort-of-CLEVR", "Nearest", "Farthest", "Count")
+def ait() -> Rows:
+    runs = ("ait-triangle", "ait-cifar10", "ait-sort-of-clevr")
+    for method in ("", "vit", "coordination", "blind"):
+        found = [RUNS[run]["baselines"].get(method, {}) if method else of(run) for run in runs]
+        subtypes = (score(found[-1], name) for name in ("nearest", "farthest", "count"))
+        yield _label(method, "AiT, frozen"), *map(score, found), *subtypes
+        if not method:
+            yield "AiT, still writing", *(score(RUNS[run]["study"]["writing"]) for run in runs)
+    yield "AiT-Base, published", "0.9964", "0.8544", "0.8003"
+    yield "ViT-Base, published", "0.9963", "0.8382"
+
+
+@table("Change", "Triangle", "Published: the mean over three data sets")
+def ait_ablations() -> Rows:
+    published = {"reset-memory": "0.791", "no-balance": "0.787", "no-hopfield": "0.785", "no-memory": "0.774"}
+    published |= {"no-self-attention": "0.733", "no-bottleneck": "0.728", "write-gradient": ""}
+    yield "None", score(of("ait-triangle")), "0.797"
+    yield from ((_label(name), score(of(f"ait-triangle-{name}")), figure) for name, figure in published.items())
+
+
+@table("Examples", "200", "500", "1,000", "2,500")
+def sorting() -> Rows:
+    yield from _curve("sort-curve", {})
+    yield "`transformer`, five times the updates", "", score(of("sort-transformer-longer"))
+    yield "Abstractor, published", "0.206", "0.993", "0.999", "1.000"
+    yield "Transformer, published", "0", "0", "0", "0.982"
+
+
+@table("Deviation of the noise", "0.1", "0.2", "0.4")
+def sorting_noise() -> Rows:
+    for kind in ("additive", "linear"):
+        yield kind.title(), *(score(RUNS["sort"]["study"][f"{kind}_noise"], size) for size in ("0.1", "0.2", "0.4"))
+
+
+@table("Examples", "200", "500", "2,015")
+def order() -> Rows:
+    return _curve("order-curve", {"Abstractor": ("0.607", "0.776", "0.919"), "PrediNet": ("0.517", "0.554", "0.696")})
+
+
+@table("Examples", "200", "500", "1,400")
+def set_game() -> Rows:
+    return _curve("set-curve", {"Abstractor": ("", "0.727"), "PrediNet": ("", "0.627")})
+
+
+@table("Model", "Whole answers", "Characters")
+def mathematics() -> Rows:
+    for method in ("", "transformer"):
+        yield _label(method, "`abstractor`"), *(score(of("math", method), n) for n in ("accuracy", "character_accuracy"))
+
+
+@table("`--model.steps`", "Order", "Sorting")
+def further_steps() -> Rows:
+    yield "1, as in the paper", *(score(RUNS[f"{task}-curve"]["curve"]["abstractor"]["500"]) for task in ("order", "sort"))
+    yield "3", score(of("order-3-steps")), score(of("sort-3-steps"))
+
+
+@table("Task", "Losses", "Test", "Compositional", "Published: test, compositional")
+def auxiliary_losses() -> Rows:
+    published = {
+        "same-different": ("0.765, 0.760", "0.946, 0.861", "0.939, 0.923", ""),
+        "rmts": ("0.501, 0.500", "0.544, 0.541", "0.501, 0.501", "0.914, 0.774"),
+    }
+    for task, figures in published.items():
+        for losses, figure in zip(("none", "disentangle", "pipeline", "both"), figures, strict=True):
+            run = RUNS[f"{task}-{losses}"]
+            unfamiliar = score(run["study"]["unfamiliar_objects"], "compositional")
+            yield _label(task) if losses == "none" else "", losses, score(run["test"]), unfamiliar, figure
+
+
+@table("Model", "Test", "Compositional", "After layer or step", "Relation read", "Shape swapped", "Colour swapped")
+def stages() -> Rows:
+    for name, label in {"dinov2": "DINOv2", "et": "Energy Transformer"}.items():
+        run = RUNS[f"same-different-{name}"]
+        found, first = run["analysis"], [label, score(run["test"])]
+        first.append(score(run["study"]["unfamiliar_objects"], "compositional"))
+        for at, layer in enumerate(found["layers"]):
+            swaps = (found[feature][at]["swaps"] for feature in ("shape", "colour"))
+            cells = (f"{score(one['donor'], digits=2)} ({score(one['companion'], digits=2)})" for one in swaps)
+            yield *([""] * 3 if at else first), layer, score(found["probes"][at], digits=2), *cells
+
+
+@table("Data", "Penalty", "`base`", "`control`", "Treated")
+def doctor() -> Rows:
+    penalties = {"planted": ("Planted fault", "All attention"), "planted-weighted": ("", "Weighted attention")}
+    penalties |= {"cifar10": ("CIFAR-10", "Units"), "pets": ("Three breeds of pets", "Both")}
+    for name, labels in penalties.items():
+        yield *labels, *(score(of(f"doctor-{name}", method)) for method in ("base", "control", ""))
+    yield "CIFAR-10, ViT-Tiny, published", "", "0.8217", "0.8222", "0.8300"
+
+
+@table("Background share, planted fault", "Layer 0", "Layer 1")
+def background() -> Rows:
+    for name, label in {"-base": "`base`", "-control": "`control`", "": "Treated, all attention"}.items():
+        found = RUNS[f"doctor-planted{name}"]["diagnosis"]
+        pairs = zip(found["background_share_held_out"], found["background_share_held_out_std"], strict=True)
+        yield label, *(f"{mean:.2f} ± {spread:.2f}" for mean, spread in pairs)
