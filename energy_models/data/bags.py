@@ -3,27 +3,22 @@
 import contextlib
 import os
 import re
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from etils import epath
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 
-from energy_models.data import blobs, columns, limits, matlab, tables
-from energy_models.data.columns import BAG_NAMES, LABEL_NAMES
+from energy_models.data import bag_labels, bag_tables, blobs, limits, matlab, tables
 from energy_models.data.digests import Digest
 from energy_models.data.graphs import layouts
+from energy_models.data.graphs.edges import Where
+from energy_models.data.graphs.features import real
 from energy_models.data.source import Dataset, Example
-from energy_models.data.tables import Table
-from energy_models.data.text import read_bytes
 from energy_models.errors import InputError
 
 MAX_FILE_BYTES = 128 * limits.MIB
 MAX_PADDED_BYTES = 2 * limits.GIB
 KNOWN_KINDS = "Bags are a MATLAB .mat file or a CSV or TSV table"
-
-Where = Callable[[int], str]  # an instance's place in its file, for messages
 
 
 class Bags:
@@ -113,20 +108,8 @@ def _open(
         raise InputError(f"{name}: is a spreadsheet's workbook. Save the sheet as CSV.")
     if content and not tables.is_table(content[: tables.HEAD_BYTES]):
         raise InputError(f"{name}: holds no bags. {KNOWN_KINDS}; images are for open_images and the tasks on images.")
-    expected = [
-        *BAG_NAMES[0],
-        *BAG_NAMES[1],
-        *LABEL_NAMES[0],
-        *LABEL_NAMES[1],
-        *filter(None, [bag_column, label_column]),
-    ]
-    table = tables.read_table(content, name, expected)
-    bag, label, features = _roles(table, bag_column, label_column, ignored)
-    values = table.numbers(features, "If the column is not a feature, name it in ignore_columns.")
-    _warn_of_leaks(table, features, values)
-    bags, labels = table.columns[bag], table.columns[label]
-    titles = [table.header[column] for column in features]
-    return _group(name, values, bags, labels, positive, lambda row: f"{name}, line {table.lines[row]}", titles)
+    table, values, bags, labels, titles = bag_tables.read_instances(content, name, bag_column, label_column, ignored)
+    return _group(name, values, bags, labels, positive, table.line, titles)
 
 
 def generated_bags() -> Dataset:
@@ -143,65 +126,11 @@ def generated_bags() -> Dataset:
 
 
 def _read(name: str) -> bytes:
-    if name.startswith(("http://", "https://")):
-        raise InputError(f"{name}: web addresses are not read. Download the file and give its path.")
     with limits.reading(name, "file"):
-        path = epath.Path(name).expanduser()
-        if name.startswith("tfds:") or path.is_dir():
+        if name.startswith("tfds:") or (path := blobs.located(name)).is_dir():
             raise InputError(f"{name}: is a folder or TFDS data, as open_images reads for images. {KNOWN_KINDS}.")
-        content = read_bytes(name, MAX_FILE_BYTES)
-    if not content.startswith(tuple(blobs.DECOMPRESSORS)):
-        return content
-    blob = blobs.decompressed(blobs.open_blob(path))
-    limits.check_size(name, blob.size, MAX_FILE_BYTES)
-    return blob.read(0, blob.size)
-
-
-def _roles(
-    table: Table, bag_column: str | None, label_column: str | None, ignore_columns: Sequence[str]
-) -> tuple[int, int, list[int]]:
-    """The bag column, the label column and the columns of features."""
-    shown = columns.shown(table)
-    ignored = {column for name in ignore_columns for column in columns.named(table, name, "ignore_columns")}
-
-    def choose(name: str | None, usual: Sequence[Sequence[str]], setting: str) -> int:
-        found = columns.named(table, name, setting) if name else columns.usual(table, usual, ignored)
-        if not found:
-            raise InputError(
-                f"{table.name}: has no column {usual[0][0]!r}; name it with {setting}. The header is {shown}."
-            )
-        if len(found) > 1:
-            options = " and ".join(repr(table.header[column]) for column in found[:4])
-            raise InputError(f"{table.name}: {options} could each be the {setting}. Put all but one in ignore_columns.")
-        return found[0]
-
-    bag, label = choose(bag_column, BAG_NAMES, "bag_column"), choose(label_column, LABEL_NAMES, "label_column")
-    if bag == label:
-        raise InputError(f"{table.name}: bag_column and label_column are both {table.header[bag]!r}.")
-    first_named = next(column for column, title in enumerate(table.header) if title)  # before it is an index
-    features = [
-        column
-        for column, title in enumerate(table.header)
-        if column >= first_named and column not in {bag, label, *ignored} and not columns.is_identifier(title)
-    ]
-    for column in features:
-        if not table.header[column]:
-            raise InputError(f"{table.where(0, column)}: the column has no name in the header. Name it or remove it.")
-    if not features:
-        raise InputError(f"{table.name}: has no columns of features. The header is {shown}.")
-    return bag, label, features
-
-
-def _warn_of_leaks(table: Table, features: Sequence[int], values: Float[np.ndarray, "I F"]) -> None:
-    """A second label gives the answer away, and so does a row's number in a file that is sorted by class."""
-    suspects = set(table.find([*BAG_NAMES[0], *LABEL_NAMES[0]]))
-    for column, series in zip(features, values.T, strict=True):
-        if column in suspects or (len(series) >= 10 and np.array_equal(series, series[0] + np.arange(len(series)))):
-            warnings.warn(
-                f"{table.name}: column {table.header[column]!r} is read as a feature, but looks like an identifier "
-                "or a label. If it is one, name it in ignore_columns.",
-                stacklevel=4,
-            )
+        limits.check_size(name, path.stat().length, MAX_FILE_BYTES)  # before a store's file is copied
+    return blobs.unpacked(blobs.open_blob(path), MAX_FILE_BYTES)
 
 
 def _group(
@@ -213,68 +142,22 @@ def _group(
     where: Where,
     titles: Sequence[str] = (),
 ) -> Dataset:
-    with np.errstate(over="ignore", invalid="ignore"):
-        features = values.astype(np.float32) + np.float32(0)  # −0 becomes 0, for the digest
-    if not np.isfinite(features).all():
-        row, column = divmod(int(np.isfinite(features).argmin()), features.shape[1])
-        raise InputError(
-            f"{where(row)}: feature {column + 1} is {values[row, column]}, which is not finite in float32."
-        )
-    spellings = _spellings(bags, "bag", where)
-    seen: dict[str, str] = {}
-    for bag, plain in spellings.items():
-        if seen.setdefault(plain, bag) != bag:
-            raise InputError(
-                f"{where(bags.index(bag))}: are {bag!r} and {seen[plain]!r} one bag? Spell them alike, or apart."
-            )
-    numbers = {bag: number for number, bag in enumerate(spellings)}
-    owner = np.array([numbers[bag] for bag in bags])
-    classes, is_positive = _classes(name, labels, positive, where)
-    bag_labels, sizes = np.bincount(owner, is_positive) > 0, np.bincount(owner)
-    if bag_labels.all():
+    features = real(values, where).values
+    names, owner = bag_labels.owners(bags, where)
+    classes, is_positive = bag_labels.classes(name, labels, positive, where)
+    positives, sizes = np.bincount(owner, is_positive) > 0, np.bincount(owner)
+    if positives.all():
         raise InputError(
             f"{name}: every bag has an instance labelled {classes[1]!r}, so there is only one class of bags."
         )
     if 4 * len(sizes) * int(sizes.max()) * features.shape[1] > MAX_PADDED_BYTES:
         raise InputError(
             f"{name}: {len(sizes):,} bags, padded to the {sizes.max():,} instances of bag "
-            f"{list(numbers)[sizes.argmax()]!r}, are past the limit of {MAX_PADDED_BYTES // limits.MIB:,} MiB."
+            f"{names[sizes.argmax()]!r}, are past the limit of {MAX_PADDED_BYTES // limits.MIB:,} MiB."
         )
     offsets = np.concatenate([[0], sizes.cumsum()])
     features = features[np.argsort(owner, kind="stable")]
-    return _dataset(Bags(features, offsets, bag_labels, list(numbers), titles), classes)
-
-
-def _spellings(texts: Sequence[str], what: str, where: Where) -> dict[str, str]:
-    """Each distinct text, in order of first appearance, with its plain spelling."""
-    spellings = {text: columns.plain(text) for text in dict.fromkeys(texts)}
-    for text, plain in spellings.items():
-        if plain in tables.MISSING:
-            raise InputError(f"{where(texts.index(text))}: the {what} is missing: {text!r}. Every instance needs one.")
-    return spellings
-
-
-def _classes(
-    name: str, labels: Sequence[str], positive: str | None, where: Where
-) -> tuple[tuple[str, str], Bool[np.ndarray, " I"]]:
-    """The names of the negative and the positive class, and which instances are positive."""
-    spellings = _spellings(labels, "label", where)
-    names: dict[str, str] = {}
-    for text, plain in spellings.items():
-        names.setdefault(plain, plain if plain.lstrip("-").isdigit() else text)
-        if len(names) > 2:
-            raise InputError(
-                f"{where(labels.index(text))}: {text!r} is a third label, after {list(names.values())[:2]}. "
-                "Bags have two classes; check label_column."
-            )
-    if len(names) < 2:
-        raise InputError(f"{name}: every label is {labels[0]!r}. Bags have two classes; check label_column.")
-    for low, high in (tuple(names), tuple(names)[::-1]):
-        if columns.is_usual_pair(low, high) if positive is None else high == columns.plain(str(positive)):
-            return (names[low], names[high]), np.array([spellings[label] == high for label in labels])
-    options = " and ".join(map(repr, names.values()))
-    given = "" if positive is None else f", not {positive!r}"
-    raise InputError(f"{name}: the labels are {options}. Set positive to the one that marks a positive bag{given}.")
+    return _dataset(Bags(features, offsets, positives, names, titles), classes)
 
 
 def _dataset(bags: Bags, classes: tuple[str, str]) -> Dataset:

@@ -88,6 +88,19 @@ def is_remote(path: epath.Path) -> bool:
     return "://" in os.fspath(path)
 
 
+def located(name: str) -> epath.Path:
+    """The file or folder that a user named."""
+    if name.startswith(("http://", "https://")):
+        raise InputError(f"{name}: web addresses are not read. Download the file and give its path.")
+    with limits.reading(name, "path"):
+        path = epath.Path(name).expanduser()
+        if not name or not path.exists():
+            raise InputError(f"{name or repr(name)}: no such file or folder.")
+        if not (is_remote(path) or os.path.isdir(path) or os.path.isfile(path)):
+            raise InputError(f"{name}: is a pipe or a device. Save its content to a file.")
+    return path
+
+
 def open_blob(path: epath.Path) -> Blob:
     """A file's bytes. One on an object store is copied once, since a request per example is too slow."""
     name = os.fspath(path)
@@ -136,3 +149,11 @@ def decompressed(blob: Blob) -> Blob:
 
     with limits.reading(blob.name, "compressed file"):
         return spool(blob.name, content())
+
+
+def unpacked(blob: Blob, limit: int) -> bytes:
+    """A whole file, which may be compressed, of at most `limit` bytes either way."""
+    limits.check_size(blob.name, blob.size, limit)
+    content = decompressed(blob)
+    limits.check_size(blob.name, content.size, limit)
+    return content.read(0, content.size)

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Collection, Sequence
 
+import numpy as np
+from jaxtyping import Float
+
 from energy_models.data import tables
 from energy_models.data.tables import Table
 from energy_models.errors import InputError
@@ -41,6 +44,18 @@ def usual(table: Table, groups: Sequence[Sequence[str]], ignored: Collection[int
     """The columns with a name of the first group that any column has."""
     found = ([column for column in table.find(names) if column not in ignored] for names in groups)
     return next(filter(None, found), [])
+
+
+def only(table: Table, found: Sequence[int], what: str, setting: str) -> int | None:
+    """The one column that was found for a role, if any. `setting` is how the user leaves columns out."""
+    if len(found) > 1:
+        options = " and ".join(repr(table.header[column]) for column in found[:4])
+        raise InputError(f"{table.name}: {options} could each be the {what}. Put all but one in {setting}.")
+    return next(iter(found), None)
+
+
+def counts_rows(series: Float[np.ndarray, " rows"]) -> bool:
+    return len(series) >= 10 and np.array_equal(series, series[0] + np.arange(len(series)))
 
 
 def is_identifier(title: str) -> bool:

@@ -10,7 +10,7 @@ from etils import epath
 from energy_models.data import cifar, decoding, folders, idx, limits, matlab, npy, pets, pixels, tables, tfds
 from energy_models.data.archives import open_archive
 from energy_models.data.bags import open_bags
-from energy_models.data.blobs import Blob, decompressed, is_remote, open_blob
+from energy_models.data.blobs import Blob, decompressed, located, open_blob
 from energy_models.data.characters import open_text
 from energy_models.data.files import Files, Folder
 from energy_models.data.graphs import layouts
@@ -70,20 +70,14 @@ def open_images(
     name = os.fspath(source)
     if name.startswith("tfds:"):
         return tfds.open_tfds_name(name.removeprefix("tfds:"), sides, channels)
-    if name.startswith(("http://", "https://")):
-        raise InputError(f"{name}: web addresses are not read. Download the file and give its path.")
+    path = located(name)
     with limits.reading(name, "path"):
-        path = epath.Path(name).expanduser()
-        if not name or not path.exists():
-            raise InputError(f"{name or repr(name)}: no such file or folder.")
         is_folder = path.is_dir()
         is_tfds = is_folder and (path / tfds.INFO_FILE).exists() and (path / "features.json").exists()
     if is_tfds:
         return tfds.open_tfds_folder(path, sides, channels)
     if is_folder:
         return _open_files(Folder(path), sides, channels)
-    if not is_remote(path) and not os.path.isfile(path):
-        raise InputError(f"{name}: is a pipe or a device, which cannot be read by index.")
     return _open_file(decompressed(open_blob(path)), sides, channels)
 
 

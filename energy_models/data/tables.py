@@ -13,21 +13,15 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
+from energy_models.data.numerals import parse_columns, parse_number
 from energy_models.data.regular import split_regular
-from energy_models.data.text import decode
+from energy_models.data.text import decode, visible
 from energy_models.errors import InputError
 
 DELIMITERS = ",;\t|"
 HEAD_BYTES = 1 << 16
 SAMPLED_ROWS = 60
-MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
 
-_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\xad]")
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-SIGNS = str.maketrans("−–‐‑－＋．，０１２３４５６７８９", "-----+.,0123456789")
-_PLAIN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([., '’])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234 may be above a thousand or below two
 
 Row = tuple[int, list[str]]
 
@@ -43,7 +37,15 @@ class Table:
     delimiter: str
 
     def where(self, row: int, column: int) -> str:
-        return f"{self.name}, line {self.lines[row]}, column {self.header[column] or column + 1!r}"
+        return f"{self.line(row)}, column {self.header[column] or column + 1!r}"
+
+    def line(self, row: int) -> str:
+        return f"{self.name}, line {self.lines[row]}"
+
+    @property
+    def first_named(self) -> int:
+        """The first column with a name. Any before it is an index."""
+        return next(column for column, title in enumerate(self.header) if title)
 
     def find(self, names: Collection[str]) -> list[int]:
         """The columns with any of these names, whatever their case and punctuation."""
@@ -52,65 +54,15 @@ class Table:
 
     def numbers(self, columns: Sequence[int], advice: str = "") -> Float[np.ndarray, "rows columns"]:
         """Finite numbers. `advice` ends the message about a cell that is none."""
-        values = np.empty((len(self.lines), len(columns)))
-        marks: dict[int, set[str]] = {}
-        for at, column in enumerate(columns):
-            cells = self.columns[column]
-            try:
-                values[:, at] = [float(cell) for cell in cells]
-                plain = np.isfinite(values[:, at]).all() and "_" not in "".join(cells)  # float() takes 1_2 for 12
-            except ValueError:
-                plain = False
-            if plain:
-                marks[column] = {"."} if any("." in cell and not _EITHER.fullmatch(cell) for cell in cells) else set()
-                continue
-            parsed = [parse_number(cell) for cell in cells]
-            values[:, at], marks[column] = [value for value, _ in parsed], {mark for _, mark in parsed if mark}
-            for row in np.flatnonzero(~np.isfinite(values[:, at]))[:1]:
-                fault = "is a missing value" if cells[row].casefold() in MISSING else "is not a finite number"
-                raise InputError(f"{self.where(row, column)}: {cells[row][:60]!r} {fault}. {advice}".strip())
-        overall = set().union(*marks.values()) or (set() if self.delimiter == ";" else {"."})
-        for at, column in enumerate(columns):
-            for row in self._thousands(column, marks[column] or overall):
-                values[row, at] = round(1000 * values[row, at])
-        return values
-
-    def _thousands(self, column: int, decimal: set[str]) -> Iterator[int]:
-        """The rows in which 1,234 or 1.234, so far read as a fraction, is above a thousand. Other cells must tell."""
-        text = "".join(self.columns[column])
-        doubtful = {mark for mark in ".," if decimal != {mark} and mark in text}
-        cells = [_ascii(cell) for cell in self.columns[column]] if doubtful else []
-        grouping = {match[1] for cell in cells if (match := _GROUPED.fullmatch(cell)) and not _EITHER.fullmatch(cell)}
-        for row, cell in enumerate(cells):
-            if (match := _EITHER.fullmatch(cell)) and match[1] in doubtful:
-                if match[1] not in grouping - decimal:
-                    raise InputError(
-                        f"{self.where(row, column)}: in {cell!r}, {match[1]!r} could mark decimals or thousands. "
-                        "Save the table with commas between columns, decimal points and no thousands separators."
-                    )
-                yield row
-
-
-def _ascii(cell: str) -> str:
-    return cell if cell.isascii() else cell.translate(SIGNS)
+        cells = [self.columns[column] for column in columns]
+        # Semicolons are what spreadsheets write where the comma marks decimals.
+        usual = "" if self.delimiter == ";" else "."
+        return parse_columns(cells, len(self.lines), usual, lambda row, at: self.where(row, columns[at]), advice)
 
 
 def key(name: str) -> str:
     """What "Bag ID", "bag_id" and "bag.id" share."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def parse_number(cell: str) -> tuple[float, str]:
-    """The value, NaN for no number, and the decimal mark if the cell alone proves it."""
-    cell = _ascii(cell)
-    if len(cell) > 400:  # bounds the patterns' backtracking
-        return np.nan, ""
-    if _PLAIN.fullmatch(cell):
-        mark = "" if _EITHER.fullmatch(cell) else "," if "," in cell else "." if "." in cell else ""
-        return float(cell.replace(",", ".")), mark
-    if match := _GROUPED.fullmatch(cell):
-        return float(cell.replace(match[1], "").replace(",", ".")), match[2] or ""
-    return np.nan, ""
 
 
 def is_table(head: bytes) -> bool:
@@ -124,14 +76,6 @@ def is_table(head: bytes) -> bool:
     return (marked or (is_text and controls <= 1 + len(text) // 50)) and any(
         text.count(delimiter) >= 3 for delimiter in DELIMITERS.encode()
     )
-
-
-def visible(text: str) -> str:
-    """Without the marks that pasting leaves and an editor does not show."""
-    text = _COLOUR.sub("", text)
-    if text.isascii():
-        return text
-    return re.sub("[\xa0\u2009\u202f]", " ", _INVISIBLE.sub("", unicodedata.normalize("NFC", text)))
 
 
 def read_table(content: bytes, name: str, expected: Collection[str] = ()) -> Table:

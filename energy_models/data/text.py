@@ -2,10 +2,11 @@
 
 import codecs
 import os
+import re
+import unicodedata
 
-from etils import epath
-
-from energy_models.data.blobs import is_remote
+from energy_models.data import limits
+from energy_models.data.blobs import located
 from energy_models.errors import InputError
 
 _MARKS = (
@@ -14,23 +15,19 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\xad]")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
     """A whole file of at most `limit` bytes."""
-    try:
-        file = epath.Path(path).expanduser()
-        if not file.exists():
-            raise InputError(f"{path}: no such file.")
+    file = located(os.fspath(path))
+    with limits.reading(os.fspath(path), "file"):
         if file.is_dir():
             raise InputError(f"{path}: is a folder, and a file was expected.")
-        if not is_remote(file) and not os.path.isfile(file):
-            raise InputError(f"{path}: is a pipe or a device. Save its content to a file.")
-        if file.stat().length > limit:
-            raise InputError(f"{path}: has {file.stat().length:,} bytes, and the limit is {limit:,}.")
+        if (size := file.stat().length) > limit:
+            raise InputError(f"{path}: has {size:,} bytes, and the limit is {limit:,}.")
         return file.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error}") from None
 
 
 def decode(content: bytes, name: str | os.PathLike[str]) -> str:
@@ -46,3 +43,11 @@ def decode(content: bytes, name: str | os.PathLike[str]) -> str:
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     raise InputError(f"{name}: is not text in UTF-8, UTF-16 or Windows-1252.")
+
+
+def visible(text: str) -> str:
+    """Without the marks that pasting leaves and an editor does not show."""
+    text = _COLOUR.sub("", text)
+    if text.isascii():
+        return text
+    return re.sub("[\xa0\u2009\u202f]", " ", _INVISIBLE.sub("", unicodedata.normalize("NFC", text)))

@@ -3,13 +3,13 @@
 import numpy as np
 from jaxtyping import Int
 
-from energy_models.data import columns, tables
+from energy_models.data import columns, numerals
 from energy_models.data.graphs.edges import Where
 from energy_models.data.graphs.features import Coded, number
 from energy_models.errors import InputError
 
 MAX_FRACTIONAL_CLASSES = 20
-UNLABELLED = tables.MISSING | {"unknown", "unlabelled", "unlabeled"}
+UNLABELLED = numerals.MISSING | {"unknown", "unlabelled", "unlabeled"}
 NORMAL_WORDS = frozenset({"normal", "benign", "inlier", "licit", "legit", "legitimate", "genuine", "honest", "ham"})
 ANOMALY_WORDS = frozenset({
     "anomaly", "anomalous", "abnormal", "outlier", "fraud", "fraudulent", "fraudster", "illicit", "malicious", "spam",
@@ -21,7 +21,7 @@ def graph_classes(labels: Coded, name: str, where: Where) -> tuple[Int[np.ndarra
     """Each graph's class, and the classes' names in sorted order."""
     labels = merged(labels)
     for code, text in enumerate(labels.texts):
-        if text.casefold() in tables.MISSING:
+        if text.casefold() in numerals.MISSING:
             raise InputError(f"{where(labels.first_row(code))}: the label is missing: {text!r}. Every graph needs one.")
     if len(labels.texts) > MAX_FRACTIONAL_CLASSES and any(number(text) % 1 > 0 for text in labels.texts):
         raise InputError(f"{name}: its labels are {len(labels.texts):,} different real numbers, not classes.")

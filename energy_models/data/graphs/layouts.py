@@ -2,19 +2,17 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable
 
 from etils import epath
 
 from energy_models.data import limits, matlab
 from energy_models.data.archives import open_archive
-from energy_models.data.blobs import Blob, decompressed, is_remote, open_blob
+from energy_models.data.blobs import Blob, decompressed, located, open_blob
 from energy_models.data.files import Files, Folder
 from energy_models.data.graphs import matrices, pairing, stores, tabular, tu
 from energy_models.data.graphs.datasets import Request
 from energy_models.data.source import Dataset
-from energy_models.errors import InputError
 
 TU = "graphs in the TU format"
 
@@ -32,18 +30,11 @@ class Layout:
 
 
 def at_path(name: str) -> Layout | None:
-    if name.startswith(("http://", "https://")):
-        raise InputError(f"{name}: web addresses are not read. Download the file and give its path.")
     if name.startswith("tfds:"):
         return None
     with limits.reading(name, "path"):
-        path = epath.Path(name).expanduser()
-        if not name or not path.exists():
-            raise InputError(f"{name or repr(name)}: no such file or folder.")
-        if path.is_dir():
+        if (path := located(name)).is_dir():
             return in_files(Folder(path))
-    if not is_remote(path) and not os.path.isfile(path):
-        raise InputError(f"{name}: is a pipe or a device. Save its content to a file.")
     blob = decompressed(open_blob(path))
     return in_files(files) if (files := open_archive(blob)) else in_file(blob)
 

@@ -9,7 +9,7 @@ from energy_models.data.blobs import DECOMPRESSORS
 from energy_models.data.files import Files
 from energy_models.data.graphs import headers
 from energy_models.data.graphs.rows import read_text
-from energy_models.data.text import decode
+from energy_models.data.text import decode, visible
 from energy_models.errors import InputError
 
 TABLE_NAME = re.compile(r"(?:.*/)?([^/]*)\.(csv|tsv|tab|txt|edgelist|edges)(?:\.gz|\.xz|\.bz2)?", re.I)
@@ -127,5 +127,5 @@ def _head(files: Files, index: int) -> str:
             return read_text(files, index)[: tables.HEAD_BYTES]
         for cut in range(4):  # it may end inside a character
             with contextlib.suppress(InputError):
-                return tables.visible(decode(content[: len(content) - cut], ""))
+                return visible(decode(content[: len(content) - cut], ""))
     return ""

@@ -10,21 +10,19 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float
 
-from energy_models.data import limits, tables
-from energy_models.data.blobs import decompressed
+from energy_models.data import limits, numerals
+from energy_models.data.blobs import unpacked
 from energy_models.data.files import Files
 from energy_models.data.graphs.features import Coded, number
-from energy_models.data.text import decode
+from energy_models.data.text import decode, visible
 from energy_models.errors import InputError
 
 
 def read_text(files: Files, index: int) -> str:
     """A graph's text file, which may be compressed."""
     name = files.describe(index)
-    limits.check_size(name, files.size(index), limits.MAX_GRAPH_TEXT_BYTES)
-    blob = decompressed(files.blob(index))
-    limits.check_size(name, blob.size, limits.MAX_GRAPH_TEXT_BYTES)
-    return tables.visible(decode(blob.read(0, blob.size), name))
+    limits.check_size(name, files.size(index), limits.MAX_GRAPH_TEXT_BYTES)  # before an archive unpacks it
+    return visible(decode(unpacked(files.blob(index), limits.MAX_GRAPH_TEXT_BYTES), name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +77,7 @@ class Rows:
 
     def _spaced(self) -> str:
         """With spaces between the values. Between semicolons or tabs, a comma is a decimal mark."""
-        text = self.text if self.text.isascii() else self.text.translate(tables.SIGNS)
+        text = numerals.in_ascii(self.text)
         if ";" in text or "\t" in text:
             text = re.sub(r"(?m)^(?=.*\d[;\t] *[-+\d]).*", lambda line: re.sub(r"(?<=\d),(?=\d)", ".", line[0]), text)
         return text.translate(str.maketrans(',;"', "   "))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Int
 
-from energy_models.data import columns, splits, tables
+from energy_models.data import columns, numerals, splits, tables
 from energy_models.data.graphs import features, headers, masks
 from energy_models.data.graphs.features import Coded, Features
 from energy_models.data.tables import Table
@@ -28,7 +28,7 @@ class Sheet:
         return len(self.table.lines)
 
     def where(self, row: int) -> str:
-        return f"{self.name}, line {self.table.lines[row]}"
+        return self.table.line(row)
 
     def coded(self, column: int) -> Coded:
         return Coded.of(self.table.columns[column])
@@ -48,11 +48,8 @@ class Sheet:
         return self._only(found, "label")
 
     def _only(self, found: list[int], what: str) -> int | None:
-        if len(found) > 1:
-            options = " and ".join(repr(self.table.header[column]) for column in found[:4])
-            raise InputError(f"{self.name}: {options} could each be the {what}. Put all but one in --ignore-columns.")
         self.taken.update(found)
-        return next(iter(found), None)
+        return columns.only(self.table, found, what, "--ignore-columns")
 
     def claim_splits(self) -> Bool[np.ndarray, "1 3 n"] | None:
         """From a column of "train", "val" and "test", or from a column of true and false for each."""
@@ -64,7 +61,7 @@ class Sheet:
             if not any(names) and tables.key(self.table.header[column]) != "split":
                 continue
             for code, text in enumerate(cells.texts):
-                if not names[code] and text.casefold() not in {*tables.MISSING, "none"}:
+                if not names[code] and text.casefold() not in {*numerals.MISSING, "none"}:
                     where = self.table.where(cells.first_row(code), column)
                     raise InputError(f"{where}: {text!r} is not train, val or test. {ADVICE}")
             self.taken.add(column)
@@ -83,10 +80,9 @@ class Sheet:
     def features(self, *, in_network: bool) -> Features:
         """Categories first and then numbers, as in the TU format."""
         table, parts, numeric = self.table, [], []
-        first_named = next(column for column, title in enumerate(table.header) if title)  # before it is an index
-        for column, title in enumerate(table.header):
+        for column, title in list(enumerate(table.header))[table.first_named :]:
             key = tables.key(title)
-            if column < first_named or column in self.taken or headers.is_row_id(title) or key in NAME_KEYS:
+            if column in self.taken or headers.is_row_id(title) or key in NAME_KEYS:
                 continue
             if not title:
                 raise InputError(f"{table.where(0, column)}: the column has no name. Name it or remove it.")
@@ -104,7 +100,7 @@ class Sheet:
         features.check_room(self.name, len(self), len(numeric))
         values = table.numbers(numeric, ADVICE)
         for column, series in zip(numeric, values.T, strict=True):
-            if len(series) >= 10 and np.array_equal(series, series[0] + np.arange(len(series))):
+            if columns.counts_rows(series):
                 self._warn(column, "is read as a feature, but counts the rows")
         parts.append(features.real(values, self.where, [table.header[column] for column in numeric]))
         return features.joined(parts, len(self), self.name)
@@ -154,7 +150,11 @@ def _are_numbers(cells: Coded) -> bool:
     """Whether most cells are. The others are then mistakes to report, not categories."""
     counts = np.bincount(cells.codes)[:1000]
     kinds = [
-        0 if text.casefold() in tables.MISSING else -1 if np.isnan(tables.parse_number(text.strip("%$€£ "))[0]) else 1
+        0
+        if text.casefold() in numerals.MISSING
+        else -1
+        if np.isnan(numerals.parse_number(text.strip("%$€£ "))[0])
+        else 1
         for text in cells.texts[:1000]
     ]
     return 1 in kinds and int(counts @ kinds) >= 0

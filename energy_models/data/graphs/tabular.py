@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from energy_models.data import columns, tables
+from energy_models.data import columns, numerals
 from energy_models.data.files import Files
 from energy_models.data.graphs import classes, datasets, headers, pairing
 from energy_models.data.graphs.datasets import Listed, Request
@@ -86,7 +86,7 @@ def _labels(
         )
     cells = classes.merged(source.coded(column))
     what = "node" if graphs is None else "graph"
-    is_given = np.array([text.casefold() not in tables.MISSING for text in cells.texts])[cells.codes]
+    is_given = np.array([text.casefold() not in numerals.MISSING for text in cells.texts])[cells.codes]
     codes = np.full(len(owners.texts), len(cells.texts))  # the code of no label
     rows = np.flatnonzero(is_given)[::-1]  # backwards, so that the first row of each stays
     codes[places[rows]] = cells.codes[rows]

@@ -12,7 +12,7 @@ from jaxtyping import Int
 
 from energy_models.data import limits, splits, tfds
 from energy_models.data.archives import open_archive
-from energy_models.data.blobs import decompressed, is_remote, open_blob
+from energy_models.data.blobs import decompressed, located, open_blob
 from energy_models.data.digests import Digest
 from energy_models.data.files import Files, Folder
 from energy_models.data.relational.problems import KINDS, Pair, problems
@@ -100,11 +100,10 @@ def _as_dataset(found: Found, name: str) -> Dataset:
 
 def _read(name: str, topics: Sequence[str]) -> Found:
     with limits.reading(name, "path"):
-        path = tfds.prepared_folder(name[5:]) if name.startswith("tfds:") else epath.Path(name).expanduser()
+        path = tfds.prepared_folder(name[5:]) if name.startswith("tfds:") else located(name)
         if path.is_dir():
             return _read_tfds(path, topics) if (path / tfds.INFO_FILE).exists() else _read_files(Folder(path), topics)
-        regular = path.exists() and (is_remote(path) or os.path.isfile(path))
-    if regular and (files := open_archive(decompressed(open_blob(path)))):
+    if files := open_archive(decompressed(open_blob(path))):
         return _read_files(files, topics)
     _chosen([path.stem], topics, name)
     return {("train", path.stem): _pairs(decode(read_bytes(name, MAX_BYTES), name), name)}

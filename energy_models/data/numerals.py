@@ -1,0 +1,76 @@
+"""Numbers as cells spell them: with decimal points or commas, thousands separators and typographic signs."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from energy_models.errors import InputError
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
+SIGNS = str.maketrans("−–‐‑－＋．，０１２３４５６７８９", "-----+.,0123456789")
+_PLAIN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([., '’])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?")
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234 may be above a thousand or below two
+
+
+def parse_number(cell: str) -> tuple[float, str]:
+    """The value, NaN for no number, and the decimal mark if the cell alone proves it."""
+    cell = in_ascii(cell)
+    if len(cell) > 400:  # bounds the patterns' backtracking
+        return np.nan, ""
+    if _PLAIN.fullmatch(cell):
+        mark = "" if _EITHER.fullmatch(cell) else "," if "," in cell else "." if "." in cell else ""
+        return float(cell.replace(",", ".")), mark
+    if match := _GROUPED.fullmatch(cell):
+        return float(cell.replace(match[1], "").replace(",", ".")), match[2] or ""
+    return np.nan, ""
+
+
+def parse_columns(
+    columns: Sequence[Sequence[str]], rows: int, usual_mark: str, where: Callable[[int, int], str], advice: str
+) -> Float[np.ndarray, "rows columns"]:
+    """Finite numbers. A column's decimal mark is what its cells prove, or else the others', or else `usual_mark`."""
+    values = np.empty((rows, len(columns)))
+    marks: list[set[str]] = []
+    for at, cells in enumerate(columns):
+        try:
+            values[:, at] = [float(cell) for cell in cells]
+            plain = np.isfinite(values[:, at]).all() and "_" not in "".join(cells)  # float() takes 1_2 for 12
+        except ValueError:
+            plain = False
+        if plain:
+            marks.append({"."} if any("." in cell and not _EITHER.fullmatch(cell) for cell in cells) else set())
+            continue
+        parsed = [parse_number(cell) for cell in cells]
+        values[:, at] = [value for value, _ in parsed]
+        marks.append({mark for _, mark in parsed if mark})
+        for row in np.flatnonzero(~np.isfinite(values[:, at]))[:1]:
+            fault = "is a missing value" if cells[row].casefold() in MISSING else "is not a finite number"
+            raise InputError(f"{where(row, at)}: {cells[row][:60]!r} {fault}. {advice}".strip())
+    overall = set().union(*marks) or set(usual_mark)
+    for at, cells in enumerate(columns):
+        for row in _thousands(cells, marks[at] or overall, where, at):
+            values[row, at] = round(1000 * values[row, at])
+    return values
+
+
+def _thousands(column: Sequence[str], decimal: set[str], where: Callable[[int, int], str], at: int) -> Iterator[int]:
+    """The rows in which 1,234 or 1.234, so far read as a fraction, is above a thousand. Other cells must tell."""
+    text = "".join(column)
+    doubtful = {mark for mark in ".," if decimal != {mark} and mark in text}
+    cells = [in_ascii(cell) for cell in column] if doubtful else []
+    grouping = {match[1] for cell in cells if (match := _GROUPED.fullmatch(cell)) and not _EITHER.fullmatch(cell)}
+    for row, cell in enumerate(cells):
+        if (match := _EITHER.fullmatch(cell)) and match[1] in doubtful:
+            if match[1] not in grouping - decimal:
+                raise InputError(
+                    f"{where(row, at)}: in {cell!r}, {match[1]!r} could mark decimals or thousands. "
+                    "Save the table with commas between columns, decimal points and no thousands separators."
+                )
+            yield row
+
+
+def in_ascii(text: str) -> str:
+    return text if text.isascii() else text.translate(SIGNS)
