@@ -1,6 +1,7 @@
 """What a table's columns are called, and how its labels are spelled."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -69,6 +70,15 @@ def plain(text: str) -> str:
     if not whole and re.fullmatch(r"-?\d\.0+e\+0+", text):  # as np.savetxt writes 1
         return text.partition(".")[0]
     return str(int(whole[1])) if whole else text
+
+
+def lookalikes(texts: Sequence[str]) -> tuple[str, str] | None:
+    """The first two texts that differ only in case, in the letters' width or by a final stop."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        if (first := seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)) != text:
+            return first, text
+    return None
 
 
 def is_usual_pair(low: str, high: str) -> bool:

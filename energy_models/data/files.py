@@ -11,6 +11,7 @@ from etils import epath
 from energy_models.data import limits
 from energy_models.data.blobs import Blob, is_remote, open_blob
 from energy_models.data.decoding import has_image_suffix
+from energy_models.data.text import decode, visible
 
 CLUTTER = frozenset({"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "icon\r"})
 
@@ -69,9 +70,7 @@ class Files(abc.ABC):
 
     def lines(self, index: int) -> list[str]:
         """A text file's lines, without blank ones, however an editor saved it."""
-        content = self.read(index, limits.MAX_TEXT_BYTES)
-        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        lines = normalised(content.decode(encoding, "replace")).splitlines()
+        lines = visible(decode(self.read(index, limits.MAX_TEXT_BYTES), self.describe(index))).split("\n")
         return [line.strip() for line in lines if line.strip()]
 
     @abc.abstractmethod

@@ -13,6 +13,7 @@ from energy_models.data.encoded import Record, Records, encoded_dataset
 from energy_models.data.files import Files, normalised
 from energy_models.data.pixels import Size
 from energy_models.data.source import Dataset
+from energy_models.data.text import readable
 from energy_models.errors import InputError
 
 # Annotations come by the million beside large data sets, too many to look into each.
@@ -106,7 +107,7 @@ def _folders_at(files: Files, images: list[int], depth: int) -> list[str]:
     known: dict[str, str] = {}  # one string object for each folder, not one for each image
     parts = (files.paths[index].split("/", depth + 1) for index in images)
     names = (normalised(part[depth]) if len(part) > depth + 1 else "" for part in parts)
-    return [known.setdefault(name, name) for name in names]
+    return [known.get(name) or known.setdefault(name, readable(name)) for name in names]
 
 
 def _by_split(files: Files, images: list[int], depth: int) -> dict[str, list[int]]:

@@ -23,7 +23,7 @@ def decode(content: bytes, name: str, foreground: Sequence[int]) -> Bool[np.ndar
         alpha: Any = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else 255
     levels, top = np.unique(values), shown.max()
     # Soft edges and JPEG's noise: many levels, of which the low ones are faint or lie beside bright pixels.
-    soft = len(levels) > _FEW_LEVELS and top > 100 and _is_two_toned(shown, lossy=content.startswith(b"\xff\xd8"))
+    soft = len(levels) > _FEW_LEVELS and top > 100 and _is_two_toned(shown, lossy=_is_lossy(content))
     if foreground and not soft:
         return np.isin(values, foreground) if np.isin(levels, foreground).any() else np.isin(shown, foreground)
     opaque = alpha > np.max(alpha) / 2
@@ -33,6 +33,11 @@ def decode(content: bytes, name: str, foreground: Sequence[int]) -> Bool[np.ndar
         return (shown > top / 2) & opaque
     listed = ", ".join(f"{level:g}" for level in levels[:_FEW_LEVELS]) + ", ..." * (len(levels) > _FEW_LEVELS)
     raise InputError(f"{name}: has the values {listed}. Say which are the foreground, as in --foreground 1 3.")
+
+
+def _is_lossy(content: bytes) -> bool:
+    """JPEG, or WebP as it is saved by default."""
+    return content.startswith(b"\xff\xd8") or (content.startswith(b"RIFF") and b"VP8 " in content[:64])
 
 
 def _is_two_toned(values: np.ndarray, lossy: bool) -> bool:

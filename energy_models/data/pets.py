@@ -8,6 +8,7 @@ from energy_models.data.files import Files, normalised
 from energy_models.data.folders import Listing, listed_dataset
 from energy_models.data.pixels import Size
 from energy_models.data.source import Dataset
+from energy_models.data.text import readable
 from energy_models.errors import InputError
 
 MARKER = re.compile(r"(.*/|)annotations/(?:trimaps/[^/]+|trainval\.txt)")
@@ -42,7 +43,7 @@ def open_pets(files: Files, size: Size | None, channels: int | None) -> Dataset 
     for stem in sorted(photos):
         stems["test" if stem in test else "train"].append(stem)
     listings = {
-        split: Listing([photos[stem] for stem in names], [stem.rpartition("_")[0] for stem in names])
+        split: Listing([photos[stem] for stem in names], [readable(stem.rpartition("_")[0]) for stem in names])
         for split, names in stems.items()
     }
     return listed_dataset("oxford-pets", files, listings, size, channels)
@@ -52,7 +53,7 @@ def _listed(files: Files, index: int | None, photos: dict[str, int]) -> set[str]
     """The photos that a list names, all of which must be there."""
     if index is None:
         return set()
-    stems = {line.split()[0] for line in files.lines(index) if not line.startswith("#")}
+    stems = {re.split(r"[\s,;]", line)[0].strip('"') for line in files.lines(index) if not line.startswith("#")} - {""}
     if not stems:  # an emptied test list would move the test photos into training unnoticed
         raise InputError(f"{files.describe(index)}: lists no photos.")
     if missing := stems - photos.keys():

@@ -38,11 +38,25 @@ def decode(content: bytes, name: str | os.PathLike[str]) -> str:
     for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
         try:
             text = content.decode(encoding)
-        except UnicodeDecodeError:
+        except UnicodeDecodeError as error:
+            if encoding == "utf-8-sig" and _is_mostly_utf8(content):  # as Windows-1252, every accent would be garbled
+                line = error.object.count(b"\n", 0, error.start) + 1
+                raise InputError(f"{name}, line {line}: is UTF-8 that is cut short, damaged or mixed here.") from None
             continue
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     raise InputError(f"{name}: is not text in UTF-8, UTF-16 or Windows-1252.")
+
+
+def _is_mostly_utf8(content: bytes) -> bool:
+    """Whether the sound characters beyond ASCII, which Windows-1252 hardly ever forms, match the faults in number."""
+    sound = content.decode("utf-8", "ignore")
+    return len(sound) - len(sound.encode("ascii", "ignore")) >= len(content.decode("utf-8", "replace")) - len(sound)
+
+
+def readable(name: str) -> str:
+    """A file's name with any bytes that are not UTF-8 spelled out, as no page or figure can hold them."""
+    return name if name.isascii() else name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 def visible(text: str) -> str:

@@ -11,9 +11,11 @@ import scipy.io
 from PIL import Image
 from scipy import sparse
 
-from energy_models.data import open_images
+from energy_models.data import open_images, open_questions, open_text
+from energy_models.data.masks import open_masks
 from energy_models.data.opening import open_any
 from energy_models.errors import InputError
+from tests.data.damage import assert_named, damaged, refusals
 
 TRIALS = 120
 IMAGES = ["a.png", "a.jpg", "a.gif", "a.tif", "a.webp", "a.bmp"]
@@ -38,16 +40,6 @@ def sound_file(name, pack, png, rng):
     return gzip.compress(buffer.getvalue(), mtime=0) if name.endswith(".gz") else buffer.getvalue()
 
 
-def damaged(content, rng):
-    if rng.random() < 0.3:
-        return content[: rng.integers(len(content))]
-    altered = bytearray(content)
-    reach = min(len(content), rng.choice([24, 128, 1 << 20]))  # headers are where parsers fail
-    for position in rng.integers(reach, size=rng.integers(1, 4)):
-        altered[position] = rng.integers(256)
-    return bytes(altered)
-
-
 @pytest.mark.filterwarnings("ignore")  # Pillow and NumPy remark on odd headers
 @pytest.mark.parametrize("name", IMAGES + ARCHIVES + ARRAYS)
 def test_damaged_files(pack, png, rng, name):
@@ -67,8 +59,7 @@ def test_damaged_files(pack, png, rng, name):
         for example in examples:
             assert example["image"].shape == data.shape
             assert 0 <= example["image"].min() <= example["image"].max() <= 1
-    assert messages
-    assert [message for message in messages if name not in message] == []
+    assert_named(messages, name)
 
 
 def sound_graphs(kind):
@@ -122,8 +113,36 @@ def test_damaged_graphs(pack, rng, kind):
                 assert all(0 <= one < len(graph.nodes) for one, _ in pairs)
                 assert np.isfinite(graph.nodes).all()
         (folder / name).write_bytes(files[name])
-    assert messages
-    assert [message for message in messages if str(folder) not in message] == []
+    assert_named(messages, folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_damaged_text(tmp_path, rng, encoding):
+    def read():
+        data = open_text(path)
+        assert "\0" not in data.classes
+        assert set(data.splits["train"]) == set(range(len(data.classes)))
+
+    (path := tmp_path / "a.txt").write_bytes("Zoë’s café\r\nöffnet früh.\r\n".encode(encoding))
+    assert_named(refusals(path, read, rng, trials=60), path)
+
+
+@pytest.mark.parametrize("name", ["annotations/test.txt", "batches.meta.txt"])
+def test_damaged_lists_of_names(pack, png, rng, name):
+    pets = {"images/pug_1.png": png(0), "images/cat_1.png": png(1), "annotations/trainval.txt": b"pug_1 1"}
+    cifar = {"data_batch_1.bin": bytes(3073), name: "\n".join("abcdefghij").encode()}
+    folder = pack(cifar if "meta" in name else {**pets, name: b"#list\ncat_1 2 1 1\n"})
+    assert_named(refusals(folder / name, lambda: open_images(folder), rng, trials=60), name)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
+@pytest.mark.parametrize("kind", ["masks", "questions"])
+def test_damaged_archives_of_masks_and_questions(pack, png, rng, kind, name):
+    photos = open_images(pack({"x/a.png": png(0), "y/b.png": png(1)}))
+    path = pack({"x/a.png": png(255), "train/sums.txt": b"What is 1 + 1?\n2\n"}, name)
+    read = (lambda: open_masks(path, photos)) if kind == "masks" else (lambda: open_questions(path))
+    assert_named(refusals(path, read, rng, [damaged], 60), path)
 
 
 def test_sources_that_are_no_data_set(tmp_path, pack, png):

@@ -101,6 +101,10 @@ SAME = {
     "utf-16": tu_files(lambda text: text.encode("utf-16")),
     "tabs": tu_files(lambda text: text.replace(", ", "\t").encode()),
     "decimal commas": tu_files(lambda text: text.replace(", ", ";").replace(".", ",").encode()),
+    "titles": tu_files(lambda text: f"Exported in 2024,\n,\n{text}".encode()),
+    "headers": tu_files(A="source,target\n" + TU["A"], graph_labels="label\n1\n-1\n"),
+    "sep line": tu_files(lambda text: ("sep=;\n" + text.replace(", ", ";")).encode()),
+    "fenced": tu_files(lambda text: f"```txt\n{text}```\n".encode()),
     "untidy edges": tu_files(A="5,4\n3 2\n1,1\n1,2\n1,2", edge_labels="0\n1\n1\n0\n0"),
     "words": tu_files(graph_labels="toxic\nsafe\n", node_labels="C\nN\nC\nC\nC\nN\n"),
     "floats": tu_files(graph_labels="1.0e+00\n-1.0e+00\n"),
@@ -135,6 +139,13 @@ FAULTS = {
     r"T_edge_labels.txt, line 1: ends after 1 rows": {"edge_labels": "1\n"},
     r"T_node_attributes.txt, line 2: feature 1 is nan": {"node_attributes": "1\nnan\n1\n1\n1\n1\n"},
     r"indicator.txt, line 4: .*graph 2 has no nodes": {"graph_indicator": "1\n1\n1\n3\n3\n3\n"},
+    r"T_A.txt, line 1: 'about' is not a number": {"A": "about 1,2\n2,3\n4,5\n"},
+    r"indicator.txt, line 1: 'NA' is not a number": {"graph_indicator": "NA\n1\n1\n2\n2\n2\n"},
+    r"indicator.txt, line 1: 'l' is not a number": {"graph_indicator": "l\n1\n1\n2\n2\n2\n"},
+    r"ends after 5 rows.*line 1 was taken for a title": {"node_labels": "one\n1\n1\n1\n1\n1\n"},
+    r"T_node_labels.txt, line 2: the label is missing": {"node_labels": "1\nnan\n1\n1\n1\n1\n"},
+    r"T_graph_labels.txt, line 2: .*not finite": {"graph_labels": "1\ninf\n"},
+    r"T_graph_labels.txt: are 'toxic' and 'toxic.' one class": {"graph_labels": "toxic\ntoxic.\n"},
     r"has no T/T_graph_labels.txt": {"graph_labels": None},
 }
 
@@ -143,6 +154,12 @@ FAULTS = {
 def test_tu_faults(pack, message):
     with pytest.raises(InputError, match=message):
         open_graphs(pack(tu_files(**FAULTS[message])))
+
+
+@pytest.mark.parametrize(("cell", "first"), [("0,05", [0.05]), ("0,5", [0, 5])])
+def test_a_leading_zero_shows_that_a_lone_comma_marks_decimals(pack, cell, first):
+    files = tu_files(node_labels=None, node_attributes=f"{cell}\n" + "1,5\n" * 5)
+    assert open_graphs(pack(files)).splits["train"][0].nodes[0].tolist() == pytest.approx(first)
 
 
 def test_one_of_several_tu_sets(pack):

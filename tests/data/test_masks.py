@@ -50,6 +50,7 @@ def photos(tmp_path):
         ("Tom.png", Image.merge("LA", [WHITE, Image.fromarray(np.pad(np.full((46, 62), 255, np.uint8), 1))]), ()),
         ("Tom.png", Image.fromarray(BOX), (1,)),
         ("Tom.jpg", WHITE, (255,)),
+        ("Tom.webp", palette(BOX, [(0, 0, 0), (255, 0, 0)]).convert("RGB"), ()),
         ("Tom.gif", WHITE, (255,)),
         ("Tom.png", palette(BOX * 2, [(9, 9, 9), (0, 0, 0), (0, 80, 0)]), (2,)),
     ],

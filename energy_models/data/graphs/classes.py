@@ -23,6 +23,8 @@ def graph_classes(labels: Coded, name: str, where: Where) -> tuple[Int[np.ndarra
     for code, text in enumerate(labels.texts):
         if text.casefold() in numerals.MISSING:
             raise InputError(f"{where(labels.first_row(code))}: the label is missing: {text!r}. Every graph needs one.")
+    if pair := columns.lookalikes(labels.texts):
+        raise InputError(f"{name}: are {pair[0]!r} and {pair[1]!r} one class? Spell them alike, or apart.")
     if len(labels.texts) > MAX_FRACTIONAL_CLASSES and any(number(text) % 1 > 0 for text in labels.texts):
         raise InputError(f"{name}: its labels are {len(labels.texts):,} different real numbers, not classes.")
     return labels.codes, tuple(labels.texts)

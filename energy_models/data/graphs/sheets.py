@@ -1,6 +1,5 @@
 """A table whose columns are claimed one by one for their roles. Those that are left are features."""
 
-import unicodedata
 import warnings
 from collections.abc import Sequence
 
@@ -119,13 +118,10 @@ class Sheet:
 
     def _warn_of_spellings(self, column: int, cells: Coded) -> None:
         """They are not merged, since Co is not CO."""
-        seen: dict[str, str] = {}
-        for text in cells.texts:
-            if (first := seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)) != text:
-                self._warn(
-                    column, f"has {first!r} and {text!r} as two categories", "If they are one, spell them alike."
-                )
-                return
+        if pair := columns.lookalikes(cells.texts):
+            self._warn(
+                column, f"has {pair[0]!r} and {pair[1]!r} as two categories", "If they are one, spell them alike."
+            )
 
     def _warn(self, column: int, what: str, advice: str = ADVICE) -> None:
         warnings.warn(f"{self.name}: column {self.table.header[column]!r} {what}. {advice}", stacklevel=2)

@@ -17,7 +17,7 @@ from energy_models.data.digests import Digest
 from energy_models.data.files import Files, Folder
 from energy_models.data.relational.problems import KINDS, Pair, problems
 from energy_models.data.source import Dataset, Example
-from energy_models.data.text import decode, read_bytes
+from energy_models.data.text import decode, read_bytes, visible
 from energy_models.errors import InputError
 
 ALPHABET = "\0" + "".join(map(chr, range(32, 127)))
@@ -146,6 +146,7 @@ def _read_tfds(folder: epath.Path, topics: Sequence[str]) -> Found:
 
 
 def _pairs(text: str, name: str) -> list[Pair]:
+    text = visible(text)
     first = text.strip().split("\n", 100)[:100]
     if sum(bool(_ONE_LINE_A_PAIR.search(line)) for line in first) > 0.8 * len(first):
         raise InputError(f"{name}: looks like a table. Put each question on one line, and its answer on the next.")
