@@ -4,7 +4,6 @@ import io
 import math
 import os
 import zipfile
-import zlib
 from typing import Any
 
 import jax.numpy as jnp
@@ -56,12 +55,13 @@ def load_et_checkpoint(
         std: Its pixel deviation.
         **block_options: For `ETBlock`, such as `steps` and `step`.
     """
-    weights, sizes = _read(epath.Path(path))
+    weights, sizes = _read(epath.Path(path).expanduser())
     channels = 3 if image_shape is None else image_shape[2]
     patches, patch_size = sizes["N+1"] - 1, math.isqrt(sizes["P"] // channels)
     side = patch_size * math.isqrt(patches)
     shape = image_shape or (side, side, channels)
-    if channels * patch_size**2 != sizes["P"] or math.prod(shape) != patches * sizes["P"]:
+    fits = patches and channels * patch_size**2 == sizes["P"] and math.prod(shape) == patches * sizes["P"]
+    if not fits or shape[0] % patch_size or shape[1] % patch_size:
         raise InputError(
             f"{path} has {patches} patches of {sizes['P']} values, which do not make an image of shape "
             f"{shape}; pass image_shape=(height, width, channels)"
@@ -101,18 +101,19 @@ def _read(path: epath.Path) -> tuple[dict[str, np.ndarray], dict[str, int]]:
             missing = [name for name in _AXES if f"{name}.npy" not in archive.namelist()]
             if missing:
                 raise ValueError(f"it lacks {', '.join(missing)}")
-            weights = {name: np.lib.format.read_array(archive.open(f"{name}.npy")) for name in _AXES}
+            # Only a member that is read to its end has its checksum tested.
+            weights = {name: np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy"))) for name in _AXES}
 
         if weights["LNORM_gamma"].shape == (1,):
             weights["LNORM_gamma"] = weights["LNORM_gamma"].reshape(())
         sizes: dict[str, int] = {}
         for name, axes in _AXES.items():
             sizes.update(zip(axes.split(), require_shape(name, weights[name], axes, **sizes), strict=True))
-            if weights[name].dtype.kind != "f" or not np.isfinite(weights[name]).all():
+            if weights[name].dtype.kind != "f" or not weights[name].size or not np.isfinite(weights[name]).all():
                 raise ValueError(f"{name} must hold finite floating-point numbers")
         if weights["LNORM_gamma"] <= 0:
             raise ValueError(f"LNORM_gamma must be positive for the energy to fall, got {weights['LNORM_gamma']}")
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile and NumPy raise a dozen unrelated kinds on damaged bytes
         raise InputError(f"cannot read {path} as an Energy Transformer checkpoint (.npz): {error}") from None
     return weights, sizes
 

@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 
 from energy_models.errors import InputError
 from energy_models.nn.classifier import ImageClassifier
-from energy_models.nn.pretrained.files import Checkpoint
+from energy_models.nn.pretrained.files import Checkpoint, flag
 from energy_models.nn.transformer import Activation, Transformer
 
-MAX_PARAMETERS, MAX_DEPTH = 2 * 10**9, 256
+MAX_PARAMETERS, MAX_DEPTH, MAX_CHANNELS = 2 * 10**9, 256, 4096
 _FAMILIES = {"vit": "vit", "vit_mae": "mae", "dinov2": "dinov2", "clip": "clip", "clip_vision_model": "clip"}
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "tanh_gelu", "gelu_pytorch_tanh": "tanh_gelu", "quick_gelu": "quick_gelu"}
 # A configuration may leave out what equals these defaults of the transformers library.
@@ -52,15 +52,19 @@ class Architecture:
         tower = config.get("vision_config")
         config = _DEFAULTS | _OWN_DEFAULTS.get(family, {}) | (tower if isinstance(tower, dict) else config)
 
-        def number(key: str, kinds: Any = int) -> Any:
-            if not isinstance(config[key], kinds) or not 0 < config[key] < 2**31:
+        def number(key: str, *, whole: bool = True) -> Any:
+            if type(config[key]) not in ((int,) if whole else (int, float)) or not 0 < config[key] < 2**31:
                 raise InputError(f"{where} needs one positive number for {key}, got {config[key]!r}.")
             return config[key]
 
+        try:
+            swiglu, qkv_bias = flag(config, "use_swiglu_ffn", False), flag(config, "qkv_bias", True)
+        except ValueError as error:
+            raise InputError(f"{where}: {error}.") from None
         dim, heads, depth = number("hidden_size"), number("num_attention_heads"), number("num_hidden_layers")
-        hidden = int(dim * number("mlp_ratio", int | float)) if family == "dinov2" else number("intermediate_size")
+        hidden = int(dim * number("mlp_ratio", whole=False)) if family == "dinov2" else number("intermediate_size")
         activation: Any = _ACTIVATIONS.get(str(config["hidden_act"]))
-        if config.get("use_swiglu_ffn"):
+        if swiglu:
             activation, hidden = "swiglu", math.ceil(int(hidden * 2 / 3) / 8) * 8
         if activation is None:
             raise InputError(f"{where} has the hidden_act {config['hidden_act']!r}, not {', '.join(_ACTIVATIONS)}.")
@@ -68,8 +72,12 @@ class Architecture:
             raise InputError(f"{where} has {heads} heads, which do not divide its hidden_size, {dim}.")
         if depth > MAX_DEPTH or depth * dim * (4 * dim + 2 * hidden) > MAX_PARAMETERS:
             raise InputError(f"{where} is past the limit of {MAX_DEPTH} layers and {MAX_PARAMETERS:,} parameters.")
+        if not hidden:
+            raise InputError(f"{where} has the mlp_ratio {config['mlp_ratio']!r}, which leaves no hidden units.")
+        if number("num_channels") > MAX_CHANNELS:
+            raise InputError(f"{where} has {config['num_channels']:,} channels, past the limit of {MAX_CHANNELS:,}.")
         sizes = (dim, heads, depth, hidden, number("patch_size"), number("num_channels"))
-        return cls(family, *sizes, activation, bool(config.get("qkv_bias", True)), number("layer_norm_eps", float))
+        return cls(family, *sizes, activation, qkv_bias, float(number("layer_norm_eps", whole=False)))
 
     def build(
         self,

@@ -15,6 +15,7 @@ from energy_models.errors import InputError
 
 MAX_JSON_BYTES = 16 * 2**20
 _WEIGHTS = "model.safetensors"
+_POINTER = b"version https://git-lfs"
 
 
 class Checkpoint:
@@ -38,7 +39,9 @@ class Checkpoint:
         with self._reading(name):
             if path.stat().st_size > MAX_JSON_BYTES:
                 raise ValueError(f"it is over the limit of {MAX_JSON_BYTES:,} bytes")
-            table = json.loads(path.read_bytes())
+            content = path.read_bytes()
+            # What we use is ASCII, so class names that an editor saved in another encoding do no harm.
+            table = json.loads(content.decode(json.detect_encoding(content), "replace"), parse_float=_number)
             if not isinstance(table, dict):
                 raise ValueError("it holds no JSON object")
         return table
@@ -60,7 +63,10 @@ class Checkpoint:
 
     def _find(self, name: str, required: bool) -> Path | None:
         path = self._download(name) if self.folder is None else self.folder / name
-        if path is not None and path.is_file():
+        if path is not None and os.path.isfile(path):
+            with self._reading(name), path.open("rb") as file:
+                if file.read(len(_POINTER)) == _POINTER:
+                    raise ValueError("it is only a Git LFS pointer. Run git lfs pull")
             return path
         if required:
             raise InputError(f"{self.name}: has no {name}.")
@@ -83,3 +89,16 @@ class Checkpoint:
             yield
         except (OSError, ValueError, TypeError, AttributeError, RecursionError, safetensors.SafetensorError) as error:
             raise InputError(f"{self.name}: cannot read {name}: {error}") from None
+
+
+def flag(config: dict[str, Any], key: str, default: bool) -> bool:
+    """A switch in a JSON file. Python would take the text "false" for true; null is off, as in transformers."""
+    value = config.get(key, default)
+    if value not in (True, False, None):
+        raise ValueError(f"{key} must be true or false, without quotes, got {value!r}")
+    return bool(value)
+
+
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, and some tools write 768 as 768.0."""
+    return int(value) if (value := float(text)).is_integer() else value

@@ -47,7 +47,11 @@ def load_pretrained(
     for side in sides:
         require_count("image_size", side, least=1)
     shape = (sides[0], sides[1], architecture.channels)
-    weights = read_weights(checkpoint, architecture, patch_grid(shape, architecture.patch_size))
+    try:
+        grid = patch_grid(shape, architecture.patch_size)
+    except ValueError as error:
+        raise InputError(f"{checkpoint.name}: {error}") from None
+    weights = read_weights(checkpoint, architecture, grid)
     width = architecture.dim * (2 if architecture.family == "dinov2" else 1)
     kept = weights.get("decoder.kernel") if classes is None else None
     if kept is None:

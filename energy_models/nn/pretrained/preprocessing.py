@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from energy_models.errors import InputError
-from energy_models.nn.pretrained.files import Checkpoint
+from energy_models.nn.pretrained.files import Checkpoint, flag
 
 _FILE, _MAX_SIDE = "preprocessor_config.json", 8192
 
@@ -32,22 +32,26 @@ class Preprocessing:
                 f"{checkpoint.name}: has no {_FILE}. Copy it from the model that this one was trained from."
             )
         try:
-            cropping = config.get("do_center_crop", "crop_size" in config)
+            cropping = flag(config, "do_center_crop", "crop_size" in config)
             size = config.get("size", 224)
             size = size.get("shortest_edge", size) if isinstance(size, dict) else size
             resize = _sides(size)[0] if cropping and isinstance(size, int) else _sides(size)
-            scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
-            stated = (config["image_mean"], config["image_std"]) if config.get("do_normalize", True) else (0, 1)
+            scale = 255 * (config.get("rescale_factor", 1 / 255) if flag(config, "do_rescale", True) else 1)
+            if not 0 < scale < np.inf:
+                raise ValueError("rescale_factor must be a positive number")
+            if (resample := config.get("resample", 3 if cropping else 2)) not in range(6):
+                raise ValueError(f"resample must be one of Pillow's filters, 0 to 5, got {resample!r}")
+            stated = (config["image_mean"], config["image_std"]) if flag(config, "do_normalize", True) else (0, 1)
             mean, std = (np.broadcast_to(np.asarray(values, float) / scale, channels) for values in stated)
             if not np.isfinite([mean, std]).all() or std.min() <= 0:
                 raise ValueError("image_mean must be finite, and image_std positive")
             return cls(
-                resize if config.get("do_resize", True) else None,
+                resize if flag(config, "do_resize", True) else None,
                 _sides(config.get("crop_size", size)) if cropping else None,
-                range(6)[config.get("resample", 3 if cropping else 2)],
+                int(resample),
                 *(tuple(values.tolist()) for values in (mean, std)),
             )
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{checkpoint.name}: {_FILE} lacks a value, or has a wrong one: {error}") from None
 
     @property
@@ -74,6 +78,6 @@ class Preprocessing:
 
 def _sides(size: Any) -> tuple[int, int]:
     height, width = (size["height"], size["width"]) if isinstance(size, dict) else np.broadcast_to(size, 2).tolist()
-    if not all(isinstance(side, int) and 0 < side <= _MAX_SIDE for side in (height, width)):
+    if not all(type(side) is int and 0 < side <= _MAX_SIDE for side in (height, width)):
         raise ValueError(f"a size must be from 1 to {_MAX_SIDE:,} pixels, got {size!r}")
     return height, width

@@ -36,11 +36,13 @@ def read_weights(checkpoint: Checkpoint, architecture: Architecture, grid: tuple
     stored = {_PREFIX.sub("", name).replace("encoder.layers.", "encoder.layer."): t for name, t in tensors.items()}
     if any(name.startswith(f"encoder.layer.{architecture.depth}.") for name in stored):
         raise InputError(f"{checkpoint.name}: holds more layers than the {architecture.depth} in its config.json.")
+    if not architecture.qkv_bias and any(name.endswith(("query.bias", "q_proj.bias")) for name in stored):
+        raise InputError(f"{checkpoint.name}: holds biases for its attention, and its config.json has qkv_bias false.")
     try:
         weights = _renamed(stored, architecture)
         if "positions" in weights:
             weights["positions"] = interpolated(weights["positions"], grid)
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, TypeError) as error:
         raise InputError(f"{checkpoint.name}: its weights do not fit its config.json: {error}") from None
     return weights
 
