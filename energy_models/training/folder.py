@@ -4,7 +4,8 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -32,6 +33,35 @@ class Manifest:
     own_optimizer: bool
 
 
+def _is_number(value: Any) -> bool:
+    # null stands for one that is not finite.
+    return isinstance(value, float | None) or (isinstance(value, int) and abs(value) <= sys.float_info.max)
+
+
+def _are_scores(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(_is_number, value.values()))
+
+
+def _is_verdict(value: Any) -> bool:
+    return _are_scores(value) and "worst_rise" in value and None not in (value.get("examples"), value.get("rose"))
+
+
+# What the rest of the library reads without looking first.
+_MANIFEST_FIELDS: dict[str, Callable[[Any], bool]] = {
+    "digest": lambda value: isinstance(value, str),
+    "facts": lambda value: isinstance(value, dict) and isinstance(value.get("digests", {}), dict),
+    "folds": lambda value: type(value) is int and value >= 1,
+    "own_data": lambda value: isinstance(value, bool),
+    "own_optimizer": lambda value: isinstance(value, bool),
+}
+_RESULT_FIELDS: dict[str, Callable[[Any], bool]] = {
+    "task": lambda value: isinstance(value, str),
+    "test": _are_scores,
+    "baselines": lambda value: isinstance(value, dict) and all(map(_are_scores, value.values())),
+    "descent": lambda value: value is None or _is_verdict(value),
+}
+
+
 class RunFolder:
     """A local folder, or a prefix in an object store, which has neither append nor rename."""
 
@@ -51,7 +81,8 @@ class RunFolder:
         """Replace a file in one go: a reader finds the old one or the new one, whatever happens."""
         target = self.path / name
         staged = target if self.remote else self.path / f"{name}{_PARTIAL}"
-        content = content.encode() if isinstance(content, str) else content
+        # A file's name need not be UTF-8, and must not cost a finished run its report.
+        content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
         try:
             if not self.remote:
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -79,11 +110,11 @@ class RunFolder:
             return None
         try:
             content = json.loads(path.read_bytes())
-            require_format(content["format"], path)
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path}: is damaged, or was not written by energy-models ({error!r}).") from None
+            if not isinstance(content, dict) or "format" not in content:
+                raise ValueError("it names no format")
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"{path}: is damaged, or was not written by energy-models: {error}.") from None
+        require_format(content["format"], path)
         return content
 
     def manifest(self) -> Manifest:
@@ -93,15 +124,16 @@ class RunFolder:
             if content is None:
                 problem = "is not a run folder: it has no run.json" if self.path.exists() else "no such run folder"
                 raise InputError(f"{self.path}: {problem}.")
-        try:
-            return Manifest(**{name: content[name] for name in Manifest.__annotations__})
-        except KeyError as error:
-            raise InputError(f"{self.path / 'run.json'}: is damaged: it lacks {error}.") from None
+        self._require_fields("run.json", content, _MANIFEST_FIELDS)
+        return Manifest(**{name: content[name] for name in _MANIFEST_FIELDS})
 
     def results(self) -> dict[str, Any] | None:
         """`results.json`, or None if the run is not finished, as while it is being extended."""
         results = self.read_json("results.json")
-        return results if results and results.get("steps") == self.recipe()[1].get("steps") else None
+        if results is None or results.get("steps") != self.recipe()[1].get("steps"):
+            return None
+        self._require_fields("results.json", {"baselines": {}, **results}, _RESULT_FIELDS)
+        return results
 
     def recipe(self) -> tuple[str, dict[str, Any]]:
         """The task's name and settings in `config.toml`."""
@@ -138,6 +170,12 @@ class RunFolder:
         else:
             self.write_json("run.json", asdict(manifest))
         self.write("config.toml", config)
+
+    def _require_fields(self, name: str, content: dict[str, Any], fields: dict[str, Callable[[Any], bool]]) -> None:
+        for field, is_sound in fields.items():
+            if not is_sound(content.get(field)):
+                fault = f"its {field} cannot be {content[field]!r:.60}" if field in content else f"it lacks {field!r}"
+                raise InputError(f"{self.path / name}: is damaged: {fault}.")
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

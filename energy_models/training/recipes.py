@@ -1,6 +1,7 @@
 """A task as a TOML file: recipes, and a run's `config.toml`, which is one."""
 
 import os
+import re
 import tomllib
 from typing import Any
 
@@ -25,7 +26,10 @@ def config_text(task: Task) -> str:
         raise InputError(f"the task's settings cannot be read back from config.toml: {error}") from None
     if not same:
         raise InputError("the task's settings do not read back the same from config.toml; use plain values")
-    return tomli_w.dumps({"format": FORMAT, "task": task_name(task), **table})
+    text = tomli_w.dumps({"format": FORMAT, "task": task_name(task), **table})
+    if line := re.search(r".*[\ud800-\udfff].*", text):  # how Python holds a path's bytes that are not UTF-8
+        raise InputError(f"config.toml cannot hold {line[0]!a}, which is not UTF-8. Rename the file or folder.")
+    return text
 
 
 def stored_task(like: Task | type[Task], table: dict[str, Any]) -> Task:
@@ -49,7 +53,9 @@ def read_task_recipe(path: str | os.PathLike[str]) -> tuple[str | None, dict[str
 
 def require_format(version: Any, path: str | os.PathLike[str]) -> None:
     """Refuse a file from a later release."""
-    if version not in range(1, FORMAT + 1):
+    if isinstance(version, bool) or not isinstance(version, int | float) or not version >= 1 or version % 1:
+        raise InputError(f"{path}: format must be a whole number from 1, without quotes, got {version!r}.")
+    if version > FORMAT:
         raise InputError(
             f"{path}: has format {version!r}, and this release reads up to {FORMAT}. Upgrade energy-models."
         )
