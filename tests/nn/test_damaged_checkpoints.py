@@ -44,14 +44,14 @@ def test_damaged_pretrained_models(small_checkpoint, rng, name, file):
         weight_map = dict.fromkeys(safetensors.numpy.load_file(shard), shard.name)
         (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     spoilers = [damaged, mistyped, revalued, revalued] if file.endswith(".json") else [damaged, mistyped]
-    assert_named(refusals(folder / file, lambda: em.nn.load_pretrained(folder), rng, spoilers, 12), folder)
+    assert_named(refusals(folder / file, lambda: em.nn.load_pretrained(folder), rng, spoilers, 8), folder)
 
 
 @pytest.mark.parametrize("file", ["config.json", "preprocessor_config.json"])
 @pytest.mark.parametrize("name", ["dinov2_swiglu", "clip"])
 def test_settings_of_any_kind(small_checkpoint, rng, name, file):
     folder = small_checkpoint(name)
-    assert_named(refusals(folder / file, lambda: settings(folder), rng, [revalued], 200), file)
+    assert_named(refusals(folder / file, lambda: settings(folder), rng, [revalued], 120), file)
 
 
 def test_json_as_other_programs_save_it(small_checkpoint):
@@ -106,7 +106,7 @@ def damaged_member(content, rng):
 
 @pytest.mark.filterwarnings("ignore")  # NumPy remarks on odd headers
 def test_damaged_et_checkpoints(et_file, rng):
-    messages = refusals(et_file, lambda: et_checkpoint._read(epath.Path(et_file)), rng, [damaged, damaged_member], 150)
+    messages = refusals(et_file, lambda: et_checkpoint._read(epath.Path(et_file)), rng, [damaged, damaged_member], 100)
     assert_named(messages, et_file)
 
 

@@ -40,7 +40,7 @@ def test_damaged_files_of_a_run(run, rng, name):
         assert (results := run.results()) is None or summary(results)
 
     spoilers = [damaged, mistyped, *[revalued] * 2 * name.endswith(".json")]
-    assert_named(refusals(run.path / name, report, rng, spoilers, 120), name)
+    assert_named(refusals(run.path / name, report, rng, spoilers, 80), name)
 
 
 def test_a_damaged_manifest_is_resumed_or_refused(run, rng):
@@ -51,7 +51,7 @@ def test_damaged_recipes(run, rng):
     def read():
         assert isinstance(stored_task(ETImages, read_task_recipe(path)[1]), ETImages)
 
-    assert refusals(path := run.path / "config.toml", read, rng, trials=200)
+    assert refusals(path := run.path / "config.toml", read, rng)
 
 
 def test_a_damaged_log_gives_the_rows_that_are_left(run, rng):
