@@ -36,6 +36,16 @@ class Monotonicity:
     def __bool__(self) -> bool:
         return bool(self.ok.all())
 
+    def __repr__(self) -> str:
+        from energy_models.core import display  # which needs this class
+
+        return display.verdict_text(self)
+
+    def _repr_html_(self) -> str:
+        from energy_models.core import display
+
+        return display.verdict_html(self)
+
 
 def check_monotone(
     run_or_curves: Descent | Float[ArrayLike, "*batch steps+1"], *, rtol: float | None = None, atol: float | None = None

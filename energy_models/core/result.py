@@ -56,3 +56,13 @@ class Descent:
     resolution: Float[Array, "*batch steps"]
     promised: Bool[Array, "*batch"]
     records: PyTree
+
+    def __repr__(self) -> str:
+        from energy_models.core import display  # which needs this class
+
+        return display.descent_text(self)
+
+    def _repr_html_(self) -> str:
+        from energy_models.core import display
+
+        return display.descent_html(self)
