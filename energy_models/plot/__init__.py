@@ -7,6 +7,7 @@ from energy_models.plot._images import image_grid, patch_map
 from energy_models.plot._landscapes import barrier, census, plane
 from energy_models.plot._phases import sweep
 from energy_models.plot._recall import recall
+from energy_models.plot._sliders import sliders
 
 __all__ = [
     "animation",
@@ -19,6 +20,7 @@ __all__ = [
     "patch_map",
     "plane",
     "recall",
+    "sliders",
     "sweep",
     "terms",
     "training",

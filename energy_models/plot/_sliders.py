@@ -1,0 +1,107 @@
+"""A figure that follows sliders."""
+
+import base64
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, PyTree, Real
+from matplotlib.axes import Axes
+
+from energy_models.plot._axes import axes, captioned, literal, to_png
+from energy_models.plot._curves import energy
+
+_HINT = "For sliders: pip install ipywidgets, and use a notebook"
+
+
+def sliders(
+    fn: Callable[..., PyTree],
+    /,
+    *,
+    draw: Callable[..., Any] = energy,
+    ax: Axes | None = None,
+    **settings: Real[ArrayLike, " _"],
+) -> Any:
+    """Draw `fn(**settings)` with a slider for each setting. End a notebook's cell with it:
+
+        sliders(lambda beta, step: em.descend(energy, x0, steps=20, step=step, args=(beta,)), beta=betas, step=sizes)
+
+    `fn` is compiled once. As in `em.analysis.sweep` the settings reach it traced, so they cannot set a
+    shape or the number of steps, and their values are not checked.
+
+    Args:
+        fn: Takes the settings by name. Returns a `Descent`, or whatever `draw` takes.
+        draw: Called as `draw(result, ax=ax)`, with the result in NumPy.
+        ax: Where to draw. It is cleared each time. The default is a new figure.
+        **settings: The values of each setting, (P,). Its slider starts at the middle one.
+
+    Returns:
+        A widget, whose children are the sliders and the picture. A saved notebook keeps the first picture.
+        Without ipywidgets, the axes of that picture, with a note on how to get the sliders.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of the settings, got {type(fn).__name__}")
+    if not settings:
+        raise TypeError("sliders needs a named setting, such as beta=[0.1, 1.0, 10.0]")
+    values = {name: np.asarray(given) for name, given in settings.items()}
+    for name, stops in values.items():
+        if stops.ndim != 1 or not stops.size or stops.dtype.kind not in "iuf" or not np.isfinite(stops).all():
+            raise ValueError(f"{name} must be a list of finite numbers, got {settings[name]!r}")
+    compiled = jax.jit(lambda chosen: fn(**chosen))  # a new function, so an earlier call's weights are not reused
+
+    def show(ax: Axes, places: dict[str, int]) -> Axes:
+        chosen = {name: values[name][place] for name, place in places.items()}
+        result = jax.device_get(compiled(chosen))
+        _clear(ax)
+        draw(result, ax=ax)
+        ax.set_title(literal(", ".join(f"{name} = {value:.4g}" for name, value in chosen.items())), fontsize="medium")
+        return ax
+
+    middle = {name: len(stops) // 2 for name, stops in values.items()}
+    try:
+        import ipywidgets
+    except ImportError:
+        ax = show(axes(ax), middle)
+        ax.set_title(f"{ax.get_title()}\n{_HINT}", fontsize="medium")
+        return ax
+
+    # Not one of pyplot's, which a notebook would show a second time.
+    canvas = captioned("", 6, 3.8).add_subplot() if ax is None else ax
+    figure: Any = canvas.figure.figure
+    show(canvas, middle)
+    picture = ipywidgets.Image(value=to_png(figure), format="png", layout={"width": "600px", "max_width": "100%"})
+    controls = {
+        name: ipywidgets.SelectionSlider(
+            options=[(f"{value:.4g}", place) for place, value in enumerate(stops)],
+            value=middle[name],
+            description=name,
+            continuous_update=False,  # drawing is slower than dragging
+        )
+        for name, stops in values.items()
+    }
+
+    def redraw(change: Any) -> None:
+        show(canvas, {name: control.value for name, control in controls.items()})
+        picture.value = to_png(figure)
+
+    class Sliders(ipywidgets.VBox):
+        def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+            """With a still picture, for readers who have no kernel."""
+            still = {
+                "image/png": base64.b64encode(picture.value).decode(),
+                "text/plain": f"<Sliders: {', '.join(values)}>",
+            }
+            return super()._repr_mimebundle_(**options) | still
+
+    for control in controls.values():
+        control.observe(redraw, "value")
+    return Sliders([*controls.values(), picture])
+
+
+def _clear(ax: Axes) -> None:
+    """`ax.clear()` leaves colour bars, which would pile up."""
+    for artist in (*ax.images, *ax.collections):
+        if artist.colorbar is not None:
+            artist.colorbar.remove()
+    ax.clear()
