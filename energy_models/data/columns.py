@@ -1,7 +1,11 @@
 """What a table's columns are called, and how its labels are spelled."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
+
+import numpy as np
+from jaxtyping import Float
 
 from energy_models.data import tables
 from energy_models.data.tables import Table
@@ -43,6 +47,18 @@ def usual(table: Table, groups: Sequence[Sequence[str]], ignored: Collection[int
     return next(filter(None, found), [])
 
 
+def only(table: Table, found: Sequence[int], what: str, setting: str) -> int | None:
+    """The one column that was found for a role, if any. `setting` is how the user leaves columns out."""
+    if len(found) > 1:
+        options = " and ".join(repr(table.header[column]) for column in found[:4])
+        raise InputError(f"{table.name}: {options} could each be the {what}. Put all but one in {setting}.")
+    return next(iter(found), None)
+
+
+def counts_rows(series: Float[np.ndarray, " rows"]) -> bool:
+    return len(series) >= 10 and np.array_equal(series, series[0] + np.arange(len(series)))
+
+
 def is_identifier(title: str) -> bool:
     return bool(IDENTIFIER.fullmatch(tables.key(title))) or title in ("#", "...1")  # readr's name for an index
 
@@ -54,6 +70,15 @@ def plain(text: str) -> str:
     if not whole and re.fullmatch(r"-?\d\.0+e\+0+", text):  # as np.savetxt writes 1
         return text.partition(".")[0]
     return str(int(whole[1])) if whole else text
+
+
+def lookalikes(texts: Sequence[str]) -> tuple[str, str] | None:
+    """The first two texts that differ only in case, in the letters' width or by a final stop."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        if (first := seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)) != text:
+            return first, text
+    return None
 
 
 def is_usual_pair(low: str, high: str) -> bool:
