@@ -11,8 +11,9 @@ from PIL import Image
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["NO_GCE_CHECK"] = "true"
 # The tests' programs are tiny, so their time is all compilation. XLA_FLAGS="" tests the optimised code instead.
-_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version__.startswith("0.10.") else ""
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
+_QUICK = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true", "cpu_parallel_codegen_split_count=1"]
+_QUICK += ["cpu_use_fusion_emitters=false"] if jax.__version__.startswith("0.10.") else []
+os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in _QUICK))
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

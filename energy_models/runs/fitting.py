@@ -147,7 +147,7 @@ def _conclude(
     def write() -> None:
         trained = {name: (run.results or {})["test"] for name, run in rivals.items()}
         if task._continues and (base := folder.read_json("base.json")):
-            trained = {"base": base["test"], **trained}
+            trained = {"base": base.get("test", {}), **trained}
         if rivals:
             results["baseline_costs"] = {name: _costs(run.results or {}) for name, run in rivals.items()}
         with jax.default_matmul_precision("highest"):

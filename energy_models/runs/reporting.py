@@ -9,6 +9,7 @@ from etils import epath
 from matplotlib.figure import Figure
 
 from energy_models import plot
+from energy_models.data.text import decode
 from energy_models.errors import InputError
 from energy_models.plot._axes import captioned, to_png
 from energy_models.training import settings
@@ -41,7 +42,7 @@ def add_to_report(
     pictures = _saved(folder, {f"{name}_{key}": figure for key, figure in figures.items()})
     report = folder.path / "report.html"
     page = (
-        report.read_bytes().decode()
+        decode(report.read_bytes(), report)
         if report.exists()
         else render(name, "", [_score_table(folder.results() or {})], [])
     )
@@ -117,7 +118,7 @@ def _listing(title: str, values: Mapping[str, Any]) -> Table:
 
 def _training_figure(metrics: Mapping[str, Sequence[Mapping[str, Any]]], curves: Sequence[str] = ()) -> Figure:
     scores = [name for rows in metrics.values() for row in rows[-1:] for name in row if name.startswith("validation_")]
-    logged = [name for name in curves if any(name in rows[-1] for rows in metrics.values())]
+    logged = [name for name in curves if any(name in row for rows in metrics.values() for row in rows[-1:])]
     names = ["loss", *scores[:1], *logged]
     figure = captioned(
         "Along the training: its loss, and the score on validation data.", min(4.5 * len(names), 13), 3.4

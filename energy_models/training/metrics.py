@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from energy_models.data.text import decode
 from energy_models.errors import InputError, TrainingError
 from energy_models.training.folder import RunFolder, to_json
 
@@ -16,17 +18,25 @@ _SECONDS_BETWEEN_APPENDS = 2.0
 
 
 def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
-    """The rows so far. A line that a dying job left unfinished is passed over."""
+    """The rows so far. A last line that a dying job left unfinished is passed over."""
     path = folder.path / METRICS_FILE
+    content = path.read_bytes() if path.exists() else b""
+    lines = decode(re.sub(rb"\0{4,}\Z", b"", content), path).split("\n")  # a power cut can leave zeros at the end
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
+    for number, line in enumerate(lines, 1):
+        if (row := _row(line)) is not None:
             rows.append(row)
+        elif line.strip() and number < len(lines):  # a resumed run would write the file again without it
+            raise InputError(f"{path}, line {number}: is no JSON object with a step. Mend or delete that line.")
     return rows
+
+
+def _row(line: str) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+        return row | {"step": int(row["step"])} if row["step"] == int(row["step"]) else None
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        return None
 
 
 class MetricsLog:

@@ -98,9 +98,9 @@ def verdict_sentence(results: Mapping[str, Any]) -> str:
     descent = results.get("descent")
     if descent is None:
         return ""
-    caveat = "" if descent["promised"] else " This model's update is not promised to descend."
-    if descent["stalled"]:
-        caveat += f" On {descent['stalled']:,} the descent stalled: no step gave the fall that the gradient promised."
+    caveat = "" if descent.get("promised", True) else " This model's update is not promised to descend."
+    if descent.get("stalled"):
+        caveat += f" On {descent['stalled']} the descent stalled: no step gave the fall that the gradient promised."
     if descent["rose"] == 0:
         return f"No energy rose, at any step, on any of the {descent['examples']:,} test examples.{caveat}"
     worst = "was not finite" if descent["worst_rise"] is None else f"was {descent['worst_rise']:.3g}"

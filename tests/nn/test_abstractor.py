@@ -67,7 +67,7 @@ def rca(ref, **options):
 def test_the_operation_matches_the_authors(case, ref, assert_close):
     layer = rca(ref, activation=case.split("_")[0], symmetric="symmetric" in case)
     x, mask = ref["x"], CAUSAL if "causal" in case else None
-    assert_close(layer.weights(x, mask), ref[f"rca.{case}.weights"])
+    assert_close(layer.weights(x, mask=mask), ref[f"rca.{case}.weights"])
     assert_close(layer(x, ref["symbols"], mask=mask), ref[f"rca.{case}.out"])
 
 

@@ -42,7 +42,7 @@ def test_the_losses_teach_their_stages_and_analyse_shows_them(tmp_path, capsys):
 @pytest.mark.parametrize("kind", ["ait", "et"])
 def test_the_losses_apply_to_the_other_models(kind):
     task = MatchToSample(
-        **SMALL, model=ClassifierSettings(kind, dim=8, heads=2, hidden=8, depth=4), disentangle=1, pipeline=1
+        **SMALL, model=ClassifierSettings(kind=kind, dim=8, heads=2, hidden=8, depth=4), disentangle=1, pipeline=1
     )
     data = task.open_data()
     facts, batch = task.describe(data, task.split(data)[0]), em.data.take(data.splits["train"], np.arange(4))

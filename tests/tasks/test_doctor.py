@@ -39,7 +39,7 @@ def test_a_planted_fault_is_found_and_treated(planted, tmp_path, capsys):
 
     untouched, command = (
         contents(planted / "run"),
-        ["treat", "--masks", str(masks), run, "--out", str(tmp_path / "new")],
+        ["treat", "--masks", str(masks), "--all-attention", run, "--out", str(tmp_path / "new")],
     )
     assert main([*command, "--steps", "60", "--optimizer.learning-rate", "0.01"]) == 0
     treated = em.load(tmp_path / "new")
@@ -63,7 +63,7 @@ def test_a_planted_fault_is_found_and_treated(planted, tmp_path, capsys):
 @pytest.mark.parametrize(("kind", "form"), [("ait", "released"), ("et", "coherent")])
 def test_other_models_are_diagnosed_and_treated_without_masks(kind, form, tmp_path, rng):
     data = {"image": rng.random((40, 4, 4, 1), np.float32), "label": np.arange(40) % 2}
-    model = ClassifierSettings(kind, patch_size=2, dim=8, heads=2, hidden=8, depth=1, head="mean")
+    model = ClassifierSettings(kind=kind, patch_size=2, dim=8, heads=2, hidden=8, depth=1, head="mean")
     run = em.fit(Classify(model=model, steps=2, batch_size=8, against=()), data, out=tmp_path / "run")
     assert all((run.path / "to_mask" / name).exists() for name in em.diagnose(run, data)["to_mask"])
     treated = em.treat(run, data, out=tmp_path / "new", form=form)
