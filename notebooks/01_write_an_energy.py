@@ -8,6 +8,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from IPython.display import display
 
 import energy_models as em
 
@@ -32,7 +33,9 @@ def energy(g, beta):
 
 run = em.descend(energy, query, steps=12, step=0.3, args=(1.0,), record=em.Record(every=2))
 em.assert_monotone(run)
+display(run)
 
+# %%
 em.plot.image_grid(run.records.reshape(1, -1, 28, 28, 1), columns=[f"step {t}" for t in range(0, 13, 2)])
 em.plot.energy(run);
 
@@ -67,6 +70,19 @@ except em.EnergyRose as error:
 searched = em.descend(energy, query, steps=8, step=em.Backtracking(1e6), args=(1.0,))
 print(em.Status(int(searched.status)).name, "after steps of", searched.step_sizes)
 em.plot.energy({"fixed step of 2.1": too_long, "backtracking": searched});
+
+# %% [markdown]
+# ## Try it yourself
+#
+# In a running notebook this figure has sliders. Push the step past 2, and the rises are marked. Moving a slider
+# compiles nothing.
+
+# %%
+em.plot.sliders(
+    lambda beta, step: em.descend(energy, query, steps=12, step=step, args=(beta,)),
+    beta=np.geomspace(0.001, 10, 9),
+    step=np.linspace(0.1, 2.3, 12),
+)
 
 # %% [markdown]
 # ## Break it with a wrong gradient

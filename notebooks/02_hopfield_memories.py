@@ -39,7 +39,7 @@ for name, run in runs.items():
 # ## Capacity
 #
 # Now we store random ±1 patterns of 100 units, start at one of them, and see whether the state stays. The classical
-# network fails at about 0.14 patterns a unit. A steeper function of the overlap holds far more. Bands span three
+# network fails at about 0.14 patterns a unit. A steeper function of the overlap holds far more. Bands span two
 # sets of patterns.
 
 # %%
@@ -48,8 +48,9 @@ models = {
     "cubic": {"separation": "polynomial", "power": 3},
     "exponential": {"separation": "exponential", "beta": 1.0},
 }
-counts = [5, 10, 14, 20, 40, 100, 250, 500, 1000, 2000]
-capacity = {name: em.analysis.capacity_curve(100, counts, starts=20, **model) for name, model in models.items()}
+counts = [5, 14, 20, 40, 200, 500, 1000]
+effort = {"starts": 12, "sets": 2, "steps": 8}
+capacity = {name: em.analysis.capacity_curve(100, counts, **effort, **model) for name, model in models.items()}
 
 _, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
 em.plot.recall(capacity, ax=left).set_xscale("log")
@@ -61,5 +62,30 @@ em.plot.recall(capacity, measure="exact", ax=right).set_xscale("log");
 # With 10 patterns stored, how many bits of a query can be wrong? At one half, the query says nothing.
 
 # %%
-shares = np.linspace(0, 0.5, 11)
-em.plot.recall({name: em.analysis.basin_curve(100, 10, shares, **model) for name, model in models.items()});
+shares = [0, 0.2, 0.3, 0.35, 0.4, 0.45, 0.5]
+em.plot.recall({name: em.analysis.basin_curve(100, 10, shares, sets=1, **model) for name, model in models.items()});
+
+# %% [markdown]
+# ## The landscape
+#
+# A basin is a valley of the energy. We store three pictures, and draw the energy on the plane through them. Then we
+# start from 60 random blends of the three, and count where they end. At the low β there is one valley, around a blend.
+# At the high one each picture has its own.
+
+# %%
+three = patterns[:3]
+starts = np.random.default_rng(0).dirichlet(np.ones(3), 60) @ three
+
+
+def energy(g, beta):
+    return em.energies.modern_hopfield(g, three, beta, similarity="distance")
+
+
+_, planes = plt.subplots(1, 2, figsize=(9, 3.3), layout="constrained")
+_, bars = plt.subplots(1, 2, figsize=(9, 1.7), layout="constrained")
+for beta, above, below in zip((0.002, 0.03), planes, bars, strict=True):
+    runs = em.retrieve(three, starts, beta=beta, steps=99, tol=1e-4, similarity="distance", record=em.Record())
+    surface, found = em.analysis.plane(energy, three, args=(beta,), points=41), em.analysis.census(runs)
+    em.plot.plane(surface, {"descents": runs.records[:12]}, ax=above).set_title(f"β = {beta}")
+    em.plot.census(found, ax=below).set_title(f"β = {beta}")
+    print(f"attractors at β = {beta}: {len(found)}")

@@ -1,5 +1,10 @@
-"""Runs each numbered script in this folder as a notebook, and saves it with its figures as .ipynb."""
+"""Runs the numbered scripts in this folder as notebooks, and saves each with its figures as .ipynb.
 
+python notebooks/render.py           # all of them
+python notebooks/render.py 03 05     # those whose names start so
+"""
+
+import argparse
 import os
 from pathlib import Path
 
@@ -7,17 +12,46 @@ import jupytext
 import nbclient
 
 SCRIPTS = sorted(Path(__file__).parent.glob("[0-9]*.py"))
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def execute(script):
     notebook = jupytext.read(script)
     environment = {**os.environ, "MPLBACKEND": "module://matplotlib_inline.backend_inline"}
-    nbclient.NotebookClient(notebook, timeout=180, kernel_name="python3", record_timing=False).execute(env=environment)
+    client = nbclient.NotebookClient(
+        notebook, timeout=600, kernel_name="python3", record_timing=False, store_widget_state=False
+    )
+    client.execute(env=environment)
     for number, cell in enumerate(notebook.cells):
         cell.id = str(number)  # random ids would change the file at every run
+        if cell.cell_type == "code":
+            cell.outputs = list(without_widgets(cell.outputs))
     return notebook
 
 
+def without_widgets(outputs):
+    """A widget needs a live kernel. Sliders leave their picture behind, and a progress bar nothing."""
+    for output in outputs:
+        data = output.get("data", {})
+        if data.pop(WIDGET, None) is None or "image/png" in data:
+            yield output
+
+
+def chosen(names):
+    """The scripts that `names` stand for: each is a path, a file's name or its beginning. No names mean all."""
+    starts = tuple(Path(name).stem for name in names)
+    for name, start in zip(names, starts, strict=True):
+        if not any(script.stem.startswith(start) for script in SCRIPTS):
+            raise ValueError(f"no notebook is called {name}; there are {', '.join(s.stem for s in SCRIPTS)}")
+    return [script for script in SCRIPTS if script.stem.startswith(starts or "")]
+
+
 if __name__ == "__main__":
-    for script in SCRIPTS:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*")
+    try:
+        scripts = chosen(parser.parse_args().names)
+    except ValueError as error:
+        parser.error(str(error))
+    for script in scripts:
         jupytext.write(execute(script), script.with_suffix(".ipynb"))

@@ -1,0 +1,94 @@
+# %% [markdown]
+# # The Associative Transformer's workspace
+#
+# An Associative Transformer is a ViT in which each layer has a small memory. The tokens of a batch compete to write
+# it, and every token reads it by a Hopfield step. We train one layer with eight slots, and look at both operations.
+
+# %%
+import tempfile
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from flax import nnx
+from IPython.display import display
+
+import energy_models as em
+
+
+class Quick(em.tasks.Classify):
+    def figures(self, model, fold):
+        return {}  # the run's report needs none: we draw our own
+
+
+folder, data = tempfile.TemporaryDirectory(), em.data.fashion_mnist()
+size = em.tasks.ClassifierModel("ait", dim=32, hidden=64, depth=1, slots=8, write_heads=2, top_k=8)
+task = Quick(model=size, steps=300, batch_size=32, eval_examples=320, against=())
+run = em.fit(task, data, out=folder.name)
+model = run.model
+
+test = em.data.take(data.splits["test"], np.arange(320))
+trace = jax.jit(lambda model: model.trace(test["image"]))
+workspace, broadcast = model.body.layers[0].workspace, jax.device_get(trace(model).broadcasts[0])
+tokens = broadcast.tokens[:32]
+print(f"test accuracy on ten kinds of clothes: {run.results['test']['accuracy']:.2f}")
+folder.cleanup()
+
+# %% [markdown]
+# ## The write is a competition
+#
+# A batch of 32 images has 512 tokens, and each of a slot's two heads takes only eight. These are the images whose
+# patches were chosen most often.
+
+# %%
+write = jax.device_get(jax.jit(em.nn.Workspace.write)(workspace, tokens))
+votes = np.bincount(write.chosen.ravel(), minlength=512).reshape(32, 16)
+print(f"{write.chosen.size} choices fell on {np.count_nonzero(votes)} of {votes.size} tokens")
+
+_, axes = plt.subplots(1, 4, figsize=(10, 2.1), layout="constrained")
+for ax, index in zip(axes, np.argsort(-votes.sum(1)), strict=False):
+    em.plot.patch_map(test["image"][index], votes[index], label="times chosen", limits=(0, votes.max()), ax=ax)
+
+# %% [markdown]
+# ## The read is a descent
+#
+# Each token descends a Hopfield energy whose patterns are the slots. The model takes one step, and we take three.
+
+# %%
+read = jax.device_get(jax.jit(lambda tokens: workspace.read(tokens, steps=3))(tokens[0]))
+em.plot.energy(read).set_title("The 16 tokens of one image")
+display(read)
+
+# %% [markdown]
+# ## The slots have collapsed
+#
+# One step was enough, and all tokens ended at nearly the same energy. The slots show why. They start as random
+# directions, and in training they become near copies of one another.
+
+# %%
+fresh = em.nn.Workspace(32, slots=8, slot_dim=16, heads=2, rngs=nnx.Rngs(0))
+
+figure, axes = plt.subplots(1, 2, figsize=(7, 3), layout="constrained")
+for ax, (name, module) in zip(axes, {"a new workspace": fresh, "after training": workspace}.items(), strict=True):
+    slots = np.asarray(module.memory[...])
+    slots = slots / np.linalg.norm(slots, axis=1, keepdims=True)
+    shades = ax.imshow(slots @ slots.T, cmap="RdBu", vmin=-1, vmax=1)
+    ax.set(title=name, xlabel="slot", ylabel="slot")
+    print(f"{name}: the least cosine between two slots is {(slots @ slots.T).min():.3f}")
+figure.colorbar(shades, ax=axes, label="cosine");
+
+# %% [markdown]
+# So every token recalls nearly the same vector, and the read acts as a bias. If that is all it does, then filling
+# every slot with their mean should change next to no prediction.
+
+# %%
+averaged = nnx.clone(model)
+memory = averaged.body.layers[0].workspace.memory
+memory[...] = np.tile(np.mean(memory[...], axis=0), (8, 1))
+before, after = (np.argmax(trace(one).logits, axis=1) for one in (model, averaged))
+print(f"predictions that changed: {np.sum(before != after)} of {len(before)}")
+
+# %% [markdown]
+# This run is far too short to rank models. But our longer runs collapse too, and at these small sizes they gain nothing
+# over a ViT with as many parameters: see [Results](../docs/results.md). Pass
+# `against=("vit",)` to train that ViT beside it.
