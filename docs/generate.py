@@ -3,9 +3,8 @@
 import re
 from pathlib import Path
 
-from results.tables import TABLES
-
 from docs import reference
+from results.tables import TABLES
 
 DOCS = Path(__file__).parent
 _TABLE = re.compile(r"^<!-- table: (\w+) -->\n(?:\|.*\n)*", re.MULTILINE)

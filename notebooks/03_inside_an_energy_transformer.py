@@ -21,8 +21,8 @@ class Quick(em.tasks.ETImages):
 
 
 folder = tempfile.TemporaryDirectory()
-size = em.tasks.ImageModel(dim=48, heads=4, head_dim=12, memories=96, steps=3)
-task = Quick(model=size, steps=300, batch_size=16, eval_examples=96, optimizer=em.AdamW(1e-2))
+size = em.tasks.ImageSettings(dim=48, heads=4, head_dim=12, memories=96, steps=3)
+task = Quick(model=size, steps=300, batch_size=16, eval_examples=96, optimizer=em.AdamW(learning_rate=1e-2))
 run = em.fit(task, out=folder.name)
 model = run.model
 
@@ -84,7 +84,7 @@ print("the error is least at step", errors.argmin())
 # of the others. The memory term acts on each token alone.
 
 # %%
-terms = jax.device_get(jax.jit(lambda x: model.block.energy(model.block.norm(x), per="token"))(states[0, 3]))
+terms = jax.device_get(jax.jit(lambda x: model.body.energy(model.body.norm(x), per="token"))(states[0, 3]))
 
 _, axes = plt.subplots(1, 3, figsize=(9, 2.6), layout="constrained")
 em.plot.image_grid(masked[None, :1], ax=axes[0]).set_title("input")

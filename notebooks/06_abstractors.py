@@ -64,7 +64,7 @@ parts = dict(zip(("train", "validation", "test"), np.split(pairs, [300, 400]), s
 data = {name: {"objects": things[part], "label": np.int32(part[:, 0] < part[:, 1])} for name, part in parts.items()}
 
 folder = tempfile.TemporaryDirectory()
-size = em.tasks.TupleModel(dim=32, head_dim=8, hidden=32, activation="sigmoid")
+size = em.tasks.TupleSettings(dim=32, head_dim=8, hidden=32, activation="sigmoid")
 run = em.fit(em.tasks.Order(model=size, steps=600, eval_every=100, against=("mlp",)), data, out=folder.name)
 runs = {"Abstractor": run, "MLP": em.load(run.path / "baselines" / "mlp")}
 

@@ -42,7 +42,7 @@ em.plot.image_grid(examples, rows=["training", "test"], columns=[f"class {n}" fo
 # A small ViT learns the training images perfectly, and gets many test images wrong.
 
 # %%
-size = em.tasks.ClassifierModel("vit", patch_size=4, dim=32, heads=2, hidden=32, head="cls")
+size = em.tasks.ClassifierSettings(kind="vit", patch_size=4, dim=32, heads=2, hidden=32, head="cls")
 run = em.fit(em.tasks.Classify(model=size, steps=100, batch_size=32, against=()), data, out=folder / "run")
 print(f"accuracy on the last training batch {run.metrics[-1]['accuracy']:.2f}")
 print(f"accuracy on the test images {run.results['test']['accuracy']:.2f}, where chance is 0.25")
@@ -93,7 +93,7 @@ for index, mask in enumerate(pixels(train_tiles[:80])):
     plt.imsave(folder / "masks" / f"train-{index}.png", mask[..., 0], cmap="gray")
 
 penalty = {"penalty": "attention", "all_attention": True, "layers": (0, 1), "attention_weight": 10.0}
-training = {"steps": 200, "eval_every": 40, "optimizer": em.AdamW(1e-2)}
+training = {"steps": 200, "eval_every": 40, "optimizer": em.AdamW(learning_rate=1e-2)}
 treated = em.treat(run, data, out=folder / "treated", masks=str(folder / "masks"), **penalty, **training)
 scores = {**treated.results["baselines"], "treated": treated.results["test"]}
 

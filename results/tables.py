@@ -182,12 +182,18 @@ def set_game() -> Rows:
 @table("Model", "Whole answers", "Characters")
 def mathematics() -> Rows:
     for method in ("", "transformer"):
-        yield _label(method, "`abstractor`"), *(score(of("math", method), n) for n in ("accuracy", "character_accuracy"))
+        yield (
+            _label(method, "`abstractor`"),
+            *(score(of("math", method), n) for n in ("accuracy", "character_accuracy")),
+        )
 
 
 @table("`--model.steps`", "Order", "Sorting")
 def further_steps() -> Rows:
-    yield "1, as in the paper", *(score(RUNS[f"{task}-curve"]["curve"]["abstractor"]["500"]) for task in ("order", "sort"))
+    yield (
+        "1, as in the paper",
+        *(score(RUNS[f"{task}-curve"]["curve"]["abstractor"]["500"]) for task in ("order", "sort")),
+    )
     yield "3", score(of("order-3-steps")), score(of("sort-3-steps"))
 
 

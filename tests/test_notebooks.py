@@ -53,6 +53,7 @@ def assert_claims_hold(script, notebook):
         assert holds(*map(float, found.groups())), found[0]
 
 
+@pytest.mark.slow
 @each_notebook
 def test_runs_draws_and_shows_what_it_says(script):
     notebook = execute(script)

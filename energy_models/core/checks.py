@@ -1,5 +1,6 @@
 """Checks that an energy fell."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,10 +75,23 @@ def rising_steps(run_or_curves: Descent | Float[ArrayLike, "*batch steps+1"]) ->
 
 
 def assert_monotone(
-    run: Descent | Float[ArrayLike, "*batch steps+1"], *, rtol: float | None = None, atol: float | None = None
+    run: Descent | Sequence[Descent] | Float[ArrayLike, "*batch steps+1"],
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> None:
-    """Raise `EnergyRose` unless `check_monotone` passes. The message says where, and what to try."""
-    verdict = check_monotone(run, rtol=rtol, atol=atol)
+    """Raise `EnergyRose` unless `check_monotone` passes. The message says where, and what to try.
+
+    A list of runs, as from a model of several blocks, is checked run by run.
+    """
+    if isinstance(run, Sequence) and run and all(isinstance(one, Descent) for one in run):
+        for number, one in enumerate(run):
+            try:
+                assert_monotone(one, rtol=rtol, atol=atol)
+            except EnergyRose as error:
+                raise EnergyRose(f"descent {number} of {len(run)}: {error}") from None
+        return
+    verdict = check_monotone(run, rtol=rtol, atol=atol)  # type: ignore[arg-type]
     if isinstance(verdict.ok, jax.core.Tracer):
         raise TypeError("assert_monotone needs concrete values; under jit or vmap, use check_monotone")
     failed = np.argwhere(~np.asarray(verdict.ok))

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from energy_models.core.checks import energy_curves, rising_steps
 from energy_models.core.result import Descent
-from energy_models.plot._axes import ALARM, axes, legend, styles
+from energy_models.plot._axes import ALARM, axes, legend, literal, styles
 
 Curves = Descent | Float[ArrayLike, "*batch steps+1"]
 
@@ -56,7 +56,7 @@ def training(metrics: Mapping[Any, Sequence[Mapping[str, Any]]], name: str = "lo
         if len(points):
             means = np.array([part.mean(0) for part in np.array_split(points, min(len(points), 200))])
             entries.append((ax.plot(*means.T, marker="o" if len(means) < 30 else "", markersize=3, **style)[0], label))
-    ax.set(xlabel="training step", ylabel=name.replace("_", " "))
+    ax.set(xlabel="training step", ylabel=literal(name.replace("_", " ")))
     legend(ax, entries if len(metrics) > 1 else [])
     return ax
 
@@ -71,7 +71,7 @@ def learning_curve(
         sizes, means, spreads = np.array(sorted(points), float).reshape(-1, 3).T
         entries.append((ax.plot(sizes, means, marker="o", markersize=4, **style)[0], label))
         ax.fill_between(sizes, means - spreads, means + spreads, color=style["color"], alpha=0.15, linewidth=0)
-    ax.set(xlabel="training examples", ylabel=f"test {score.replace('_', ' ')}")
+    ax.set(xlabel="training examples", ylabel=literal(f"test {score.replace('_', ' ')}"))
     legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 

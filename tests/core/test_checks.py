@@ -144,3 +144,10 @@ def test_no_false_alarm_when_a_scalar_energy_is_a_difference():
     runs = jax.vmap(lambda x: em.descend(energy, x, steps=300, step=0.05))(jnp.arange(30.0).reshape(10, 3) / 7)
     assert not em.check_monotone(runs.energy).ok.all()
     em.assert_monotone(runs)
+
+
+def test_a_list_of_runs_is_checked_run_by_run():
+    falls, rises = (em.descend(lambda g: g @ g, jnp.ones(2), steps=2, step=step) for step in (0.1, 1.5))
+    em.assert_monotone([falls, falls])
+    with pytest.raises(em.EnergyRose, match="descent 1 of 2: "):
+        em.assert_monotone([falls, rises])

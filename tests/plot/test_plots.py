@@ -51,3 +51,11 @@ def test_an_image_grid_shows_nan_as_hidden(ax):
     drawn = em.plot.image_grid(images, ax=ax).images[0].get_array()
     assert drawn[0, 0].tolist() == [0, 0, 0]
     assert drawn[0, 4, 2] > drawn[0, 4, 0] > 0
+
+
+def test_a_metrics_name_is_not_read_as_mathematics():
+    name = r"$\nosuch$"
+    curves = [plot.training({"run": [{"step": 1, name: 1.0}]}, name), plot.learning_curve({"a": {1: {name: 1}}}, name)]
+    for ax in curves:
+        ax.figure.canvas.draw()
+        assert r"\$" in ax.get_ylabel()

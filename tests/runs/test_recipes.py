@@ -34,7 +34,9 @@ def stand_in(task):
 def lowered(recipe, *flags, checkpoint=None):
     task = configure(read_task_recipe(recipe)[0], str(recipe), flags)
     if getattr(task.model, "pretrained", None):
-        task = dataclasses.replace(task, model=dataclasses.replace(task.model, pretrained=str(checkpoint)), image_size=None)
+        task = dataclasses.replace(
+            task, model=dataclasses.replace(task.model, pretrained=str(checkpoint)), image_size=None
+        )
     data = stand_in(task)
     folds = task.split(data)
     models, optimizer = Models(task, task.describe(data, folds[0]), len(folds)), task.optimizer.build(task.steps)
