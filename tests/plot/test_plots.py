@@ -5,6 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import energy_models as em
+from energy_models import plot
 from energy_models.plot._axes import to_png
 
 

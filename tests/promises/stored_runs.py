@@ -94,7 +94,8 @@ def _store(commands, archive):
 
 def _without_pictures(entry):
     """Nothing reads the figures or the report again, and they would be most of the archive."""
-    return None if Path(entry.name).name in ("figures", "report.html") else entry.replace(uname="", gname="", mtime=0)
+    entry.uname, entry.gname, entry.mtime = "", "", 0
+    return None if Path(entry.name).name in ("figures", "report.html") else entry
 
 
 if __name__ == "__main__":

@@ -109,3 +109,7 @@ def test_names_in_figures():
     em.plot.training({MATH: rows, "other": rows}, ax=panels[1])
     em.plot.learning_curve({MATH: {10: {"accuracy": 0.5}}}, ax=panels[2])
     figure.draw_without_rendering()
+
+
+def test_numbers_of_any_width_are_rounded_alike():
+    assert "0.3333 " in Table("", {"row": {"share": np.float32(1 / 3)}}).markdown()

@@ -101,7 +101,7 @@ def _pictures(
         grey = as_colours("images", images, leading="B ").mean(-1, keepdims=True)
         caption = (
             f"Where the last {unit} looks in the same images, counting only the attention that raises the true class's "
-            "score. Yellow is an image's most attended patch, and dark blue gets none."
+            "score. Yellow is an image's most attended patch, and dark purple gets none."
         )
         figures["attention"] = grid(caption, 0.6 * colormaps["viridis"](heat)[..., :3] + 0.4 * grey)
     return figures
