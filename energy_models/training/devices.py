@@ -69,13 +69,10 @@ class Devices:
 
         return jax.tree.map(put, *by_fold)
 
-    def largest(self, value: int) -> Array | int:
-        """The largest of the hosts' values. It does not wait for the devices until it is read."""
-        if jax.process_count() == 1:
-            return value
+    def from_each_host(self, value: int) -> Int[Array, " devices"]:
+        """An array in which each device holds its own host's value."""
         each = NamedSharding(self.mesh, PartitionSpec(("data", "model")))
-        values = jax.make_array_from_callback((self.mesh.size,), each, lambda _: np.array([value], np.int32))
-        return values.max()
+        return jax.make_array_from_callback((self.mesh.size,), each, lambda _: np.array([value], np.int32))
 
     def to_local(self, tree: PyTree) -> PyTree:
         """A whole copy of sharded arrays on one of this host's devices."""

@@ -31,7 +31,7 @@ class Trainer:
 
     Attributes:
         shapes: The shapes and shardings of the state and of the best weights.
-        update: The compiled step, from a state and a batch to a state and metrics.
+        update: The compiled step, from a state, a batch and the hosts' signals to a state, metrics and any signal.
     """
 
     def __init__(
@@ -44,18 +44,15 @@ class Trainer:
         self.scorer = Scorer(models, devices)
         self.shapes = devices.place(jax.eval_shape(self._initial), models.split_axes)
         self._shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
-        self.update = jax.jit(
-            functools.partial(train_step, models, optimizer),
-            donate_argnums=0,
-            out_shardings=(self._shardings[0], devices.replicated),
-        )
+        shardings = (self._shardings[0], devices.replicated, devices.replicated)
+        self.update = jax.jit(self._step, donate_argnums=0, out_shardings=shardings)
         self._keep_better = jax.jit(self._better_of, out_shardings=self._shardings[1])
         self.timing: dict[str, float] = {}
 
     def rehearse(self) -> None:
         """Trace a step on one batch, so that a mistake shows before anything is written."""
         with contextlib.closing(self._batches(self.task.steps - 1)) as batches:
-            self.update.trace(self.shapes[0], next(batches)[1])
+            self.update.trace(self.shapes[0], next(batches)[1], self.devices.from_each_host(0))
 
     def train(
         self, folder: RunFolder, require_held: Callable[[], None], first: Weights | None = None
@@ -75,9 +72,10 @@ class Trainer:
 
             # A step's metrics and the hosts' wish to stop are read one step late, so the devices never idle.
             unread, wish, signal, step = None, 0, 0, start
+            from_each_host = functools.cache(self.devices.from_each_host)
             for step, batch in stack.enter_context(contextlib.closing(self._batches(start))):
-                self.state, metrics = self.update(self.state, batch)
-                signal, wish = int(wish), self.devices.largest(stop_requested())  # type: ignore[assignment]
+                self.state, metrics, latest = self.update(self.state, batch, from_each_host(stop_requested()))
+                signal, wish = int(wish), latest
                 if unread is not None:
                     journal.add(*unread)
                 unread = (step, metrics)
@@ -92,7 +90,7 @@ class Trainer:
                 if signal:
                     break
             stack.close()  # waits for the last save; a signal that came meanwhile still counts
-            if signal := signal or int(self.devices.largest(stop_requested())):
+            if signal := signal or int(from_each_host(stop_requested()).max()):
                 print(f"Saved step {step} in {folder.path}. The same command resumes.", file=sys.stderr)
                 raise Interrupted(128 + signal)
         return self.state, self.best
@@ -100,6 +98,10 @@ class Trainer:
     def start(self, first: Weights | None = None) -> tuple[TrainState, Best | None]:
         """The state before the first step, on the devices."""
         return jax.jit(self._initial, out_shardings=self._shardings)(first)
+
+    def _step(self, state: TrainState, batch: Any, signals: jax.Array) -> tuple[TrainState, Any, jax.Array]:
+        # One program for both: hosts may run two independent ones in different orders, and then deadlock.
+        return *train_step(self.models, self.optimizer, state, batch), signals.max()
 
     def _initial(self, first: Weights | None = None) -> tuple[TrainState, Best | None]:
         weights_key, noise_key = jax.random.split(jax.random.key(self.task.seed))
@@ -167,7 +169,7 @@ def train_in_memory(task: Task, source: Any) -> Any:
     trainer = Trainer(models, [Fold(source, None, None)], task.optimizer.build(task.steps), devices)
     state, _ = trainer.start()
     for _, batch in trainer._batches(0):
-        state, _ = trainer.update(state, batch)
+        state, *_ = trainer.update(state, batch, trainer.devices.from_each_host(0))
     return models.merge(devices.to_local(state.weights))
 
 

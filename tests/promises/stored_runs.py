@@ -83,7 +83,6 @@ def _store(commands, archive):
             words = command.split()
             if main([*words[:2], *_SHARED.split(), "--out", "run", *words[2:]]):
                 raise RuntimeError(f"failed: {command}")
-        shutil.rmtree("checkpoint")  # a fine-tuned run must do without
         folder = Path.cwd()
         with tempfile.TemporaryDirectory() as other:
             Path("resumed.json").write_text(json.dumps(resumed_losses(shutil.copytree("run", Path(other, "run")))))

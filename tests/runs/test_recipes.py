@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType
 
 from energy_models.data import take
 from energy_models.data.wrapping import as_dataset
+from energy_models.tasks import Classify
 from energy_models.tasks.lookup import configure
 from energy_models.training.devices import Devices
 from energy_models.training.loop import Trainer
@@ -19,12 +20,14 @@ from energy_models.training.models import Models
 from energy_models.training.recipes import read_task_recipe
 from energy_models.training.step import train_step
 
+pytestmark = pytest.mark.slow
+SLOW_PRODUCT = re.compile(r"(dot_general|convolution).*HIGHEST")
 RECIPES = sorted((Path(__file__).parents[2] / "train").glob("*.toml"))
 
 
 def stand_in(task):
     """Data in the shape of the recipe's, which is not here."""
-    if task.data is None:
+    if task.data is None and not (isinstance(task, Classify) and task.image_size):
         return task.open_data()
     side = task.image_size or 32
     return as_dataset({"image": np.random.default_rng(0).random((4, side, side, 3), np.float32), "label": np.arange(4)})
@@ -59,14 +62,19 @@ def test_lowers_for_tpu_and_cuda_at_the_fast_precision(recipe, small_checkpoint)
     _, exported = lowered(recipe, checkpoint=small_checkpoint("dinov2")) if "dinov2" in recipe.stem else lowered(recipe)
     assert exported.nr_devices >= 4
     assert "stablehlo.dot_general" in exported.mlir_module()
-    assert "HIGHEST" not in exported.mlir_module()
+    assert not SLOW_PRODUCT.search(exported.mlir_module())
+
+
+def test_a_slow_product_would_be_noticed():
+    product = jax.jit(functools.partial(jax.numpy.matmul, precision="highest"))
+    assert SLOW_PRODUCT.search(jax.export.export(product, platforms=["tpu"])(np.eye(2), np.eye(2)).mlir_module())
 
 
 def test_the_papers_model_lowers_with_its_heads_and_memories_sharded():
     models, exported = lowered(RECIPES[0].with_name("et-imagenet.toml"), "--model-shards", "2")
     program = exported.mlir_module()
     assert (models.parameters, exported.nr_devices) == (4_873_729, 8)
-    assert "HIGHEST" not in program
+    assert not SLOW_PRODUCT.search(program)
     assert re.search(r"dot_general.*xbf16>.*xbf16>", program)
     for shape in ("12x768x64", "3072x768"):
         assert re.search(rf'tensor<{shape}xf32> {{sdy.sharding = #sdy.sharding<@\w+, \[{{"model"}}', program)

@@ -119,7 +119,7 @@ for count in (1, 4):
     trainer = Trainer(Models(task, task.describe(data, folds[0]), 1), folds, task.optimizer.build(3), devices)
     state, _ = jax.jit(trainer._initial, out_shardings=trainer._shardings)()
     for _, batch in trainer._batches(0):
-        state, _ = trainer.update(state, batch)
+        state, *_ = trainer.update(state, batch, trainer.devices.from_each_host(0))
     shards = state.weights.state["body.layers.0.workspace.memory"].addressable_shards
     memories += [np.asarray(shard.data) for shard in shards]
 np.save(sys.argv[1], memories)
