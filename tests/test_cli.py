@@ -124,7 +124,7 @@ def test_inspect(tiny_tfds):
         ("train json:loads", "must be an em.Task"),
         ("curve order", "needs --sizes"),
         ("curve order --sizes 20 3000", "at most the 2,015 examples"),
-        ("curve et-images --sizes 20", "setting train_size"),
+        ("curve et-images --sizes 20", "needs the train_size"),
         ("train order --start-from absent", "no such run folder"),
         ("train sort --data x", "takes no --data"),
         ("eval absent", "no such run folder"),

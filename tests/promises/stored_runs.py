@@ -19,7 +19,7 @@ from energy_models.cli import main
 from energy_models.training.recipes import FORMAT
 
 ARCHIVES = Path(__file__).with_name("runs")
-HERE = "@HERE@"  # stands for the folder in the absolute paths of config.toml
+HERE = "@HERE@"  # stands for the folder in absolute paths
 
 _SMALL = "--model.dim 4 --model.heads 1"
 _ET = f"{_SMALL} --model.head-dim 4 --model.memories 4"
@@ -59,8 +59,8 @@ def _write_inputs():
 
 
 def _rewrite_paths(folder, old, new):
-    for recipe in folder.rglob("config.toml"):
-        recipe.write_text(recipe.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+    for file in (*folder.rglob("config.toml"), *folder.rglob("commit_success.txt")):
+        file.write_text(file.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
 
 
 def unpack(archive, folder):

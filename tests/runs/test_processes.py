@@ -14,6 +14,8 @@ import pytest
 import energy_models as em
 from tests.toy import weights
 
+pytestmark = pytest.mark.slow
+
 
 def start(out, **options):
     command = [sys.executable, "-m", "tests.runs.worker", str(out), json.dumps(options)]

@@ -28,6 +28,7 @@ def write_stripes(root, classes, count):
     return root
 
 
+@pytest.mark.slow
 def test_trains_two_seeds_beside_an_equal_vit(tmp_path):
     task = Classify(
         steps=40, batch_size=8, seeds=2, augment="flip", model=SMALL, optimizer=em.AdamW(learning_rate=0.02)
@@ -126,6 +127,7 @@ np.save(sys.argv[1], memories)
 """
 
 
+@pytest.mark.slow
 def test_the_memory_on_four_devices_is_that_on_one(tmp_path, pytestconfig):
     subprocess.run([sys.executable, "-c", ON_DEVICES, tmp_path / "memories.npy"], cwd=pytestconfig.rootpath, check=True)
     alone, *copies = np.load(tmp_path / "memories.npy")

@@ -22,6 +22,7 @@ def test_the_stages_are_the_papers_and_shrink_with_the_depth():
         stages(3, 2)
 
 
+@pytest.mark.slow
 def test_the_losses_teach_their_stages_and_analyse_shows_them(tmp_path, capsys):
     model = ClassifierSettings(kind="vit", dim=16, heads=2, hidden=16, depth=3, head="cls", positions=True)
     task = SameDifferent(
@@ -50,6 +51,7 @@ def test_the_losses_apply_to_the_other_models(kind):
     assert metrics["pipeline"].shape == metrics["disentangle"].shape == ()
 
 
+@pytest.mark.slow
 def test_classify_fine_tunes_a_checkpoint_and_the_run_loads_without_it(tmp_path, small_checkpoint, rng):
     folder, labels = small_checkpoint("dinov2"), np.arange(60) % 2
     images = rng.integers(0, 100, (60, 16, 16, 3), np.uint8)

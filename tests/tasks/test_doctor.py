@@ -27,6 +27,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_found_and_treated(planted, tmp_path, capsys):
     run, masks = str(planted / "run"), shutil.copytree(planted / "masks", tmp_path / "masks")
     assert main(["diagnose", run, "--masks", str(masks)]) == 0
@@ -61,6 +62,7 @@ def test_a_planted_fault_is_found_and_treated(planted, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("kind", "form"), [("ait", "released"), ("et", "coherent")])
+@pytest.mark.slow
 def test_other_models_are_diagnosed_and_treated_without_masks(kind, form, tmp_path, rng):
     data = {"image": rng.random((40, 4, 4, 1), np.float32), "label": np.arange(40) % 2}
     model = ClassifierSettings(kind=kind, patch_size=2, dim=8, heads=2, hidden=8, depth=1, head="mean")
@@ -82,6 +84,7 @@ def test_other_models_are_diagnosed_and_treated_without_masks(kind, form, tmp_pa
         (["--data", "{}/images/test"], "other data"),
     ],
 )
+@pytest.mark.slow
 def test_a_treatment_that_cannot_work_is_refused_before_anything_is_written(planted, tmp_path, flags, message, capsys):
     assert (
         main(["treat", str(planted / "run"), "--out", str(tmp_path / "new"), *(f.format(planted) for f in flags)]) == 2

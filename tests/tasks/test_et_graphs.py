@@ -29,6 +29,7 @@ def test_scores_equal_scikit_learns(rng):
     )
 
 
+@pytest.mark.slow
 def test_cross_validates_beside_its_baselines(tmp_path):
     task = ETGraphs(
         steps=60,
@@ -81,6 +82,7 @@ def test_another_files_columns_are_matched_by_name():
             features.aligned([source[0]], source, {**facts, "node_columns": [column]})
 
 
+@pytest.mark.slow
 def test_finds_anomalies_that_only_their_neighbours_give_away(tmp_path):
     network = generated_network(1200).splits["train"]  # among 600, the few anomalies have more edges by chance
     labels = np.where(np.arange(1200) < 5, -1, network.labels)

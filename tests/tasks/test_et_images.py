@@ -61,6 +61,7 @@ def test_a_term_of_ones_own_trains_is_stored_and_is_probed(tmp_path, rng):
 @pytest.mark.parametrize(
     "model", [dataclasses.replace(SMALL, kind="vit"), dataclasses.replace(SMALL, dtype="bfloat16", key_term=False)]
 )
+@pytest.mark.slow
 def test_learns_to_complete_tokens(model, tmp_path, rng):
     np.savez(tmp_path / "t.npz", tokens=np.float32(rng.normal(size=(200, 1, 2)).repeat(6, 1) * 5))
     task = ETImages(steps=300, batch_size=16, model=model, optimizer=em.AdamW(learning_rate=0.02))

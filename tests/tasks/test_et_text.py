@@ -83,6 +83,7 @@ def test_the_transformer_has_as_many_parameters(masked):
     assert parameters(task.rivals()["transformer"]) == pytest.approx(parameters(task), rel=0.005)
 
 
+@pytest.mark.slow
 def test_learns_a_text_and_continues_it(text, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("energy_models.training.devices.start_jax", lambda **_: None)
     run = em.fit(ETText(steps=150, optimizer=em.AdamW(learning_rate=0.03), **SMALL), text, out=tmp_path / "run")
@@ -104,6 +105,7 @@ def test_learns_a_text_and_continues_it(text, tmp_path, capsys, monkeypatch):
         em.fit(ETText(), tmp_path / "fewer.txt", out=tmp_path / "short")
 
 
+@pytest.mark.slow
 def test_a_masked_model_fills_in_blanks(text, tmp_path):
     task = ETText(steps=300, masked=True, against=(), optimizer=em.AdamW(learning_rate=0.03), **SMALL)
     run = em.fit(task, text, out=tmp_path / "run")

@@ -21,6 +21,7 @@ def test_features_are_standardised_by_each_folds_training_bags_alone():
     np.testing.assert_allclose(folds[3].inputs["mean"], batch["instances"][batch["valid"]].mean(0), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_cross_validates_a_table_beside_its_baselines(tmp_path):
     bags = generated_bags().splits["train"]
     owners = np.repeat(np.arange(len(bags)), np.diff(bags.offsets))

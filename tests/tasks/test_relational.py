@@ -15,6 +15,7 @@ KINDS = ("abstractor", "transformer")
 SMALL = SequenceSettings(dim=8, heads=2, head_dim=4, hidden=8, architecture="a", self_attention=False)
 
 
+@pytest.mark.slow
 def test_set_is_learned_from_drawn_cards_with_further_steps(tmp_path):
     model = dataclasses.replace(SetGame().model, dim=32, head_dim=12, hidden=32, steps=2)
     run = em.fit(
@@ -26,6 +27,7 @@ def test_set_is_learned_from_drawn_cards_with_further_steps(tmp_path):
     assert len(np.unique(em.load(run.path).model.table[...], axis=0)) == 81
 
 
+@pytest.mark.slow
 def test_math_learns_a_file_and_its_exact_score_is_that_of_greedy_decoding(tmp_path):
     lines = [f"=Twice {digit}{'!' * pad}?\n{2 * digit}\n" for digit in range(2, 9) for pad in range(15)]
     (tmp_path / "twice.txt").write_text("".join(lines))

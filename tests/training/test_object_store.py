@@ -23,6 +23,8 @@ from energy_models.training.metrics import MetricsLog, read_metrics
 from tests.training import mock_store
 from tests.training.test_full_disk import DATA, Line, assert_same_run
 
+pytestmark = pytest.mark.slow
+
 ROOT = f"gs://{mock_store.BUCKET}"
 BEAT = 0.3
 SCENARIOS = {}
