@@ -58,6 +58,16 @@ def _described(head: str, docstring: str | None) -> str:
     return head + (f"\n{textwrap.indent(inspect.cleandoc(docstring), '    ')}" if docstring else "")
 
 
+def _declaration(node: ast.AnnAssign | ast.Assign) -> str:
+    """With the default that `dataclasses.field` makes, in place of that call."""
+    if isinstance(node.value, ast.Call) and ast.unparse(node.value.func).endswith("field"):
+        given = {keyword.arg: keyword.value for keyword in node.value.keywords}
+        factory = given.get("default_factory")
+        made = factory.body if isinstance(factory, ast.Lambda) else factory and ast.Call(factory, [], [])
+        node.value = made or given.get("default")
+    return ast.unparse(node)
+
+
 def _class(name: str, kind: type) -> list[str]:
     head, entries = name, {}
     is_task = name.startswith("em.tasks.")  # only their settings and `terms` are public
@@ -72,8 +82,7 @@ def _class(name: str, kind: type) -> list[str]:
             elif isinstance(node, ast.AnnAssign | ast.Assign) and _is_public(field := ast.unparse(node).split()[0]):
                 note = getattr(getattr(after, "value", None), "value", None) if isinstance(after, ast.Expr) else None
                 if isinstance(node, ast.AnnAssign) or not dataclasses.is_dataclass(kind):
-                    line = ast.unparse(node).replace("field(default_factory=lambda: ", "(")
-                    entries[field] = _described(f".{line}", note)
+                    entries[field] = _described(f".{_declaration(node)}", note)
     return [_described(head, ast.get_docstring(_parsed(kind))), *entries.values()]
 
 

@@ -26,12 +26,17 @@ _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**16, 2**26
 
 def edge_dot(a: Nodes, b: Nodes, i: Ends, j: Ends) -> Float[Array, "E H"]:
     """Each head's product of `a` at one end of each edge with `b` at the other. Indices must be in range."""
-    return _DOT.bind(a, b, i, j)
+    return _DOT.bind(*_of_one_type(a, b), i, j)
 
 
 def edge_sum(w: Float[Array, "E H"], b: Nodes, i: Ends, j: Ends) -> Nodes:
     """For each node, the weighted sum of `b` at the far ends `j` of the edges whose near end `i` it is."""
-    return _SUM.bind(w, b, i, j)
+    return _SUM.bind(*_of_one_type(w, b), i, j)
+
+
+def _of_one_type(first: Array, second: Array) -> tuple[Array, Array]:
+    dtype = jnp.result_type(first, second)
+    return jnp.asarray(first, dtype), jnp.asarray(second, dtype)
 
 
 def _rows(values: Array, index: Array) -> Array:

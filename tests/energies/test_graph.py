@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +61,16 @@ def test_the_chunked_products_equal_the_plain_ones(rng, monkeypatch, on_cpu):
     )
     np.testing.assert_allclose(dot, (a[row, i] * b[row, j]).sum(-1), atol=1e-5)
     np.testing.assert_allclose(total, summed, atol=1e-5)
+
+
+@pytest.mark.parametrize("types", [("float32", "float64"), ("float64", "float32")])
+def test_the_products_promote_mixed_types_and_each_gradient_has_its_inputs_type(rng, float64, types):
+    i, j = rng.integers(NODES, size=(2, ROOM))
+    for product, shape in ((edges.edge_dot, (NODES, 2, 3)), (edges.edge_sum, (ROOM, 2))):
+        inputs = jnp.ones(shape, types[0]), jnp.ones((NODES, 2, 3), types[1])
+        value, pull = jax.vjp(partial(product, i=i, j=j), *inputs)
+        assert value.dtype == "float64"
+        assert tuple(gradient.dtype for gradient in pull(value)) == types
 
 
 def test_weights_mixing_and_bias_are_differentiable_twice_under_vmap(rng, float64):

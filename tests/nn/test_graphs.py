@@ -19,7 +19,7 @@ def model_of(step=0.3, **options):
     rngs = nnx.Rngs(0)
     blocks = [GraphBlock(ETBlock(8, 2, steps=3, step=step, rngs=rngs), mixing=True) for _ in range(2)]
     model = GraphET(3, 2, blocks, **options, rngs=rngs)
-    model.decoder.kernel[...] = jax.random.normal(rngs(), (8, 2))
+    model.decoder.kernel[...] = jax.random.normal(rngs(), (8, 2), jnp.float32)
     if model.kernel is not None:
         model.kernel[...] = jax.random.normal(rngs(), model.kernel.shape) / 8
     return model
