@@ -28,7 +28,7 @@ class Alignment:
     """Orthonormal columns that span the subspace."""
     swaps: dict[str, dict[str, float]]
     """For the "donor", and the controls "companion", "background" and "none": the "accuracy", and the same for
-    the halves "to_same" and "to_different". Any damage succeeds in the second."""
+    the halves "to_same" and "to_different". Damage usually succeeds in the second."""
     novel: dict[str, dict[str, float]]
     """The same for made-up vectors: "added", "interpolated", "sampled" and "random"."""
 
