@@ -49,6 +49,7 @@ class ImageClassifier(nnx.Module):
         head: "flatten" joins all tokens into one vector, "mean" averages them, and "cls" adds a token to read.
             "cls_and_mean" joins that token to the mean of the others.
         norms: "all" has the three norms above, and "none" none. "input" has one, after the positions are added.
+            The norm of a patch hides its brightness and contrast.
         positions: Add a learned vector to each token. Without it, only a "flatten" head knows where a patch is.
         question_dim: The width of a vector that comes with each image, and becomes a token before the patches.
         mean: Subtracted from the pixels: a number, or one for each channel.

@@ -19,6 +19,7 @@ from energy_models.training.report import Picture, Table, render, verdict_senten
 from energy_models.training.task import Task
 
 _COMPARISON = "Comparison of runs"
+_BUILT_IN = "No data was named, so these scores are on the task's built-in or generated examples."
 _SHOWN_ELSEWHERE = {"format", "task", "test", "baselines", "descent", "folds"}
 
 
@@ -31,7 +32,9 @@ def write_report(folder: RunFolder, task: Task, results: Mapping[str, Any], figu
     if "folds" in results:
         tables.insert(1, Table("Folds", {str(number): _flat(fold) for number, fold in enumerate(results["folds"], 1)}))
     title = f"{results['task']}: {folder.path.name}"
-    folder.write("report.html", render(title, verdict_sentence(results), tables, pictures))
+    built_in = task.data is None and not folder.manifest().own_data
+    verdict = f"{_BUILT_IN * built_in} {verdict_sentence(results)}".strip()
+    folder.write("report.html", render(title, verdict, tables, pictures))
 
 
 def add_to_report(

@@ -50,6 +50,7 @@ def test_trains_two_seeds_beside_an_equal_vit(tmp_path):
     }  # the seeds share them
     assert abs(results["baseline_costs"]["vit"]["parameters"] - results["parameters"]) <= 8
     assert {path.stem for path in run.path.glob("figures/*")} == {"choices", "slot_use", "read_energy", "training"}
+    assert "No data was named" not in (run.path / "report.html").read_text()
     assert all(row["energy_after_read"] < row["energy_before_read"] for row in run.metrics)
 
     first, second = (model.body.layers[0].workspace for model in em.load(run.path).models)
@@ -70,6 +71,13 @@ def test_other_data_is_relabelled_by_name_and_needs_labels(tmp_path):
 
 VARIANTS = [{"ablation": name} for name in typing.get_args(Ablation)]
 VARIANTS += [{"kind": "et", "head": "cls"}, {"kind": "coordination", "head": "mean"}, {"write_gradient": True}]
+
+
+@pytest.mark.parametrize(("norms", "seen"), [("all", False), ("input", True), ("none", True)])
+def test_whether_a_patchs_brightness_is_seen(rng, norms, seen):
+    model = dataclasses.replace(SMALL, kind="vit", norms=norms).build(FACTS, nnx.Rngs(0))
+    images = rng.random((1, 4, 4, 1), np.float32)
+    assert np.allclose(model.embed(images), model.embed(images + 1), atol=1e-3) != seen
 
 
 def test_every_option_gives_another_training_step():

@@ -53,21 +53,24 @@ def _choices(model: ImageClassifier, images: np.ndarray, gates: Float[np.ndarray
         "The first workspace's write from a batch of test images: how many slots chose each patch. "
         "A number names the slot that gave it the most weight."
     )
-    figure = captioned(caption, 2.5 * len(gates), 2.0 * counts.shape[1])
-    for (image, head), ax in np.ndenumerate(figure.subplots(counts.shape[1], len(gates), squeeze=False)):
+    figure = captioned(caption, 2.0 * len(gates) + 1, 2.0 * counts.shape[1])
+    panels = figure.subplots(counts.shape[1], len(gates), squeeze=False)
+    for (image, head), ax in np.ndenumerate(panels):
         plot.patch_map(images[image], counts[head, image], label="slots", limits=(0, max(counts.max(), 1)), ax=ax)
-        ax.set(title=f"head {head + 1}" if image == 0 else "")
+        ax.child_axes[0].remove()  # all panels share one colour bar
+        ax.set(title=f"head {head}" if image == 0 else "")
         for patch in np.flatnonzero(counts[head, image]) if model.patches <= _MAX_NUMBERED else ():
             down, across = (np.array(divmod(patch, columns)) + 0.5) * model.patch_size - 0.5
             slot, backing = gates[head, :, image, patch].argmax() + 1, {"color": "white", "alpha": 0.7, "pad": 0.5}
             ax.text(across, down, str(slot), ha="center", va="center", fontsize=7, bbox=backing)
+    figure.colorbar(ax.images[0], ax=panels, label="slots", shrink=0.5, ticks=MaxNLocator(integer=True))
     return figure
 
 
 def _slot_use(workspaces: list[Workspace], tokens: list[jax.Array]) -> Figure:
     figure = captioned("Each slot's share of the reads, over the tokens of a batch of test images.", 7, 3.2)
     ax, entries = figure.add_subplot(), []
-    for number, (workspace, rows, style) in enumerate(zip(workspaces, tokens, styles(), strict=False), 1):
+    for number, (workspace, rows, style) in enumerate(zip(workspaces, tokens, styles(), strict=False)):
         options: dict[str, Any] = {"beta": workspace.beta, "separation": workspace.separation}
         shares = np.mean(pattern_weights(workspace.attractors, rows.reshape(-1, rows.shape[-1]), **options), axis=0)
         entries.append((ax.plot(np.arange(len(shares)) + 1, shares, marker="o", **style)[0], f"layer {number}"))

@@ -10,7 +10,7 @@ from flax import nnx
 from energy_models.energies._modern import Separation
 from energy_models.errors import InputError
 from energy_models.nn import ETBlock, ImageClassifier, ImageWorkspace, Transformer, Workspace
-from energy_models.nn.classifier import Head
+from energy_models.nn.classifier import Head, Norms
 from energy_models.nn.pretrained.architecture import Architecture
 from energy_models.nn.pretrained.files import Checkpoint
 from energy_models.nn.pretrained.preprocessing import Preprocessing
@@ -42,6 +42,8 @@ class ClassifierSettings:
     """Layers, or an ET's descent steps."""
     head: Head = "flatten"
     """How the tokens become one vector."""
+    norms: Norms = "all"
+    """With "all", as in the paper, each patch is normalised, which hides its brightness. The others keep that."""
     positions: bool = False
     """Add a learned vector to each token."""
     step: float = 0.5
@@ -138,6 +140,7 @@ class ClassifierSettings:
             len(facts["classes"]),
             body,
             head=self.head,
+            norms=self.norms,
             positions=self.positions,
             question_dim=facts["question"],
             mean=tuple(facts["mean"]),
