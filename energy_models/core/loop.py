@@ -78,7 +78,7 @@ class Loop:
             idle = (progress, jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outputs))
             return if_any(progress.status == _RUNNING, lambda: traced_once(progress, t)[:2], idle)
 
-        return recomputed(advance) if self.recompute else advance
+        return recomputed(advance, self.steps) if self.recompute else advance
 
     def _advance(self, progress: _Progress, t: Array) -> tuple[_Progress, tuple[_Reading, Array, Array], Array | None]:
         """One step, its entries for the curves, and which examples moved (None if all always do)."""

@@ -8,8 +8,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 Values = TypeVar("Values")
 
-_KEPT = "kept_by_descend"
+_KEPT, _KEPT_IF_SHORT = "kept_by_descend", "kept_by_a_short_descent"
+_SHORT = 16
 _POLICY = jax.checkpoint_policies.save_only_these_names(_KEPT)
+_SHORT_POLICY = jax.checkpoint_policies.save_only_these_names(_KEPT, _KEPT_IF_SHORT)
 
 
 def keep(values: Values) -> Values:
@@ -17,6 +19,11 @@ def keep(values: Values) -> Values:
     return checkpoint_name(values, _KEPT)
 
 
-def recomputed(step: Callable[..., Any]) -> Callable[..., Any]:
-    """A scan's body that stores only its inputs and the values marked by `keep`."""
-    return jax.checkpoint(step, prevent_cse=False, policy=_POLICY)
+def keep_if_short(values: Values) -> Values:
+    """The same for values as large as the state, which a long descent has no room for."""
+    return checkpoint_name(values, _KEPT_IF_SHORT)
+
+
+def recomputed(step: Callable[..., Any], steps: int) -> Callable[..., Any]:
+    """The body of a scan of `steps`, which stores only its inputs and the marked values."""
+    return jax.checkpoint(step, prevent_cse=False, policy=_SHORT_POLICY if steps <= _SHORT else _POLICY)

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
+from energy_models.core.recomputing import keep_if_short
 from energy_models.kernels import blockwise
 from energy_models.kernels.blockwise import Heads, Rows, Visibility
 from energy_models.kernels.shared import keep_whole
@@ -95,7 +96,8 @@ def _fused(q: Heads, k: Heads, seen: Visibility, kernel: Kernel) -> tuple[Array,
 
 @_fused.defjvp
 def _(kernel: Kernel, primals: Any, tangents: Any) -> Any:
-    _, gradient, rows = results = _fused(*primals, kernel)
+    # These take N·Y numbers to store, and N²·Y operations to find again.
+    _, gradient, rows = results = keep_if_short(_fused(*primals, kernel))
     known, layout = jax.tree.flatten((*primals, rows, gradient[0]))
     direction = [tangent.astype(rows.dtype) for tangent in tangents[:2]]
     precision = jax.config.values["jax_default_matmul_precision"]  # lowering comes after any context has ended

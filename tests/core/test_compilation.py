@@ -112,15 +112,21 @@ def test_training_stores_states_and_not_the_insides_of_steps():
     assert bytes_used(110, False) > 10 * bytes_used(110, True)
 
 
+def training_on_long_attention(steps):
+    def loss(w, x):
+        return em.descend(lambda g: em.energies.attention(g, w, w, 1.0), x, steps=steps).state.sum()
+
+    return jax.jit(jax.grad(loss)).lower(jnp.ones((2, 16, 8)), jnp.ones((600, 16))).compile()
+
+
 def test_long_attention_stores_no_more_than_the_states_either():
-    def bytes_used(steps):
-        def loss(w, x):
-            return em.descend(lambda g: em.energies.attention(g, w, w, 1.0), x, steps=steps).state.sum()
+    few, many = (training_on_long_attention(steps).memory_analysis().temp_size_in_bytes for steps in (20, 120))
+    assert many - few <= 101 * 600 * 16 * 4
 
-        compiled = jax.jit(jax.grad(loss)).lower(jnp.ones((2, 16, 8)), jnp.ones((600, 16))).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
 
-    assert bytes_used(110) - bytes_used(10) <= 101 * 600 * 16 * 4
+def test_a_short_descent_does_not_recompute_long_attention():
+    short, long = (training_on_long_attention(steps).as_text().count(" exponential(") for steps in (16, 17))
+    assert 0 < short < long
 
 
 def test_a_custom_derivative_of_the_weights_is_not_stale():
