@@ -60,10 +60,11 @@ em.plot.energy(read).set_title("The 16 tokens of one image")
 display(read)
 
 # %% [markdown]
-# ## The slots have collapsed
+# ## The slots drift together
 #
-# One step was enough, and all tokens ended at nearly the same energy. The slots show why. They start as random
-# directions, and in training they become near copies of one another.
+# One step was enough, and the tokens ended at similar energies. The slots show why. They start as random directions,
+# and in training many become near copies of one another. How many depends on the seed, and even on rounding: over
+# four seeds the mean cosine was between 0.5 and 1.
 
 # %%
 fresh = em.nn.Workspace(32, slots=8, slot_dim=16, heads=2, rngs=nnx.Rngs(0))
@@ -74,12 +75,12 @@ for ax, (name, module) in zip(axes, {"a new workspace": fresh, "after training":
     slots = slots / np.linalg.norm(slots, axis=1, keepdims=True)
     shades = ax.imshow(slots @ slots.T, cmap="RdBu", vmin=-1, vmax=1)
     ax.set(title=name, xlabel="slot", ylabel="slot")
-    print(f"{name}: the least cosine between two slots is {(slots @ slots.T).min():.3f}")
+    print(f"{name}: the mean cosine between two slots is {(slots @ slots.T)[np.triu_indices(8, 1)].mean():.2f}")
 figure.colorbar(shades, ax=axes, label="cosine");
 
 # %% [markdown]
-# So every token recalls nearly the same vector, and the read acts as a bias. If that is all it does, then filling
-# every slot with their mean should change next to no prediction.
+# If all tokens recall much the same vector, the read acts as a bias. Then filling every slot with their mean should
+# change few predictions.
 
 # %%
 averaged = nnx.clone(model)
@@ -89,6 +90,6 @@ before, after = (np.argmax(trace(one).logits, axis=1) for one in (model, average
 print(f"predictions that changed: {np.sum(before != after)} of {len(before)}")
 
 # %% [markdown]
-# This run is far too short to rank models. But our longer runs collapse too, and at these small sizes they gain nothing
+# This run is far too short to rank models. But at these small sizes our longer runs gain nothing
 # over a ViT with as many parameters: see [Results](../docs/results.md). Pass
 # `against=("vit",)` to train that ViT beside it.

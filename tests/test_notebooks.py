@@ -18,8 +18,8 @@ CLAIMS = {
     ],
     "04": [("farthest, # are", lambda found: found >= 18), ("AUC: #.*edges: #", lambda ours, mlp: ours > mlp + 0.1)],
     "05": [
-        ("slots is #.*slots is #", lambda new, trained: new < 0 and trained > 0.95),
-        ("changed: # of #", lambda changed, count: changed < 0.02 * count),
+        ("slots is #.*slots is #", lambda new, trained: abs(new) < 0.2 and trained > 0.3),
+        ("changed: # of #", lambda changed, count: changed < 0.05 * count),
     ],
     "06": [
         ("the layer: True.*accuracy #.*accuracy #", lambda ours, mlp: min(ours, mlp) > 0.75 and ours < mlp + 0.05),

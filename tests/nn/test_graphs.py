@@ -21,7 +21,7 @@ def model_of(step=0.3, **options):
     model = GraphET(3, 2, blocks, **options, rngs=rngs)
     model.decoder.kernel[...] = jax.random.normal(rngs(), (8, 2), jnp.float32)
     if model.kernel is not None:
-        model.kernel[...] = jax.random.normal(rngs(), model.kernel.shape) / 8
+        model.kernel[...] = jax.random.normal(rngs(), model.kernel.shape, jnp.float32) / 8
     return model
 
 
