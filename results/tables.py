@@ -208,6 +208,8 @@ def auxiliary_losses() -> Rows:
             run = RUNS[f"{task}-{losses}"]
             unfamiliar = score(run["study"]["unfamiliar_objects"], "compositional")
             yield _label(task) if losses == "none" else "", losses, score(run["test"]), unfamiliar, figure
+    run = RUNS["rmts-longer"]
+    yield "", "both, deeper and longer", score(run["test"]), score(run["study"]["unfamiliar_objects"], "compositional")
 
 
 @table("Model", "Test", "Compositional", "After layer or step", "Relation read", "Shape swapped", "Colour swapped")
