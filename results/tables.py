@@ -159,6 +159,9 @@ def ait_ablations() -> Rows:
 def sorting() -> Rows:
     yield from _curve("sort-curve", {})
     yield "`transformer`, five times the updates", "", score(of("sort-transformer-longer"))
+    yield from (
+        (f"`{model}`, after transfer", score(at["200"])) for model, at in RUNS["sort-transfer"]["curve"].items()
+    )
     yield "Abstractor, published", "0.206", "0.993", "0.999", "1.000"
     yield "Transformer, published", "0", "0", "0", "0.982"
 
