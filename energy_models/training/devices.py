@@ -84,17 +84,20 @@ def start_jax(*, distributed: bool = False) -> None:
     """Set JAX up for a command: keep compiled programs on disk, and join the other hosts if asked."""
     if platform.libc_ver()[0] == "glibc" and not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
         _reuse_freed_memory()
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "energy-models")
-        with contextlib.suppress(OSError):  # a read-only home goes without
-            os.makedirs(folder, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", folder)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if distributed:
         try:
             jax.distributed.initialize()
         except (ValueError, RuntimeError) as error:
             raise InputError(f"--distributed cannot join a TPU slice, Slurm or MPI job: {error}") from None
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+        # With JAX 0.12, hosts of CPUs deadlock in their first reduction once a program comes from the cache.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif jax.config.values["jax_compilation_cache_dir"] is None:
+        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "energy-models")
+        with contextlib.suppress(OSError):  # a read-only home goes without
+            os.makedirs(folder, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", folder)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def _reuse_freed_memory() -> None:

@@ -29,6 +29,7 @@ from energy_models.training.loop import Trainer  # noqa: E402
 from tests.toy import Toy  # noqa: E402
 
 start_jax()
+assert jax.config.values["jax_enable_compilation_cache"] == (jax.process_count() == 1), "hosts of CPUs can deadlock"
 name, delay = options.pop("signal", None), options.pop("delay", None)
 save, read, batches, rows_read = Checkpoints.save, ShuffledBatches.read, Trainer._batches, set()
 
