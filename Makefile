@@ -20,8 +20,10 @@ test-slow: $(VENV)/.installed-dev
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet uv
-	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
-		--requirement pyproject.toml --extra testing --extra tensorboard
+	.venv-oldest/bin/uv pip compile --quiet --python .venv-oldest --resolution lowest-direct \
+		pyproject.toml --extra testing --extra tensorboard > .venv-oldest/bounds.txt
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --constraint .venv-oldest/bounds.txt --editable '.[dev]'
+	touch .venv-oldest/.installed-dev
 	$(MAKE) test VENV=.venv-oldest
 
 test-package:
