@@ -183,6 +183,7 @@ def open_scenes(
     span: int = 2,
     compositional: bool = False,
     count: int = 6400,
+    same_share: float = 0.5,
 ) -> Dataset:
     """Scenes after Lepori et al. (2024). Is one pair of objects the same, or do two pairs have the same relation?
 
@@ -197,30 +198,37 @@ def open_scenes(
         compositional: Keep to 32 of the 256 objects, and add the split "compositional" of the others.
         count: The training scenes. The other splits have 6,400: "validation", "test", "new_shapes", "new_colours"
             and "new_both".
+        same_share: The share of the training scenes' pairs that are the same. In the other splits it is a half.
     """
     if pairs not in (1, 2) or count % 4 or not 0 < count <= MAX_SCENES:
         raise InputError(
             f"pairs must be 1 or 2, and the scenes a multiple of 4 up to {MAX_SCENES:,}; got {pairs}, {count}"
         )
+    if not 1 <= same_share * count <= count - 1:
+        raise InputError(f"same_share must lie between 0 and 1 and leave pairs of both kinds, got {same_share}")
     grid, own = Grid(image_size, patch_size, span), "seen" if compositional else "all"
     sets = dict.fromkeys(("train", "validation", "test"), own)
     sets |= {name: name for name in ("compositional",) * compositional + UNFAMILIAR}
     splits: dict[str, Source] = {}
     for split, name in sets.items():
         rng = np.random.default_rng(zlib.crc32(split.encode()))
-        splits[split] = _scenes(grid, object_set(name), pairs, count if split == "train" else HELD_OUT, rng)
-    digest = f"scenes-1-{pairs}-{image_size}-{patch_size}-{span}-{own}-{count}"
+        size, share = (count, same_share) if split == "train" else (HELD_OUT, 0.5)
+        splits[split] = _scenes(grid, object_set(name), pairs, size, share, rng)
+    digest = f"scenes-1-{pairs}-{image_size}-{patch_size}-{span}-{own}-{count}" + f"-{same_share}" * (same_share != 0.5)
     return Dataset("generated", splits, ("different", "same"), (image_size, image_size, 3), digest)
 
 
-def _scenes(grid: Grid, allowed: np.ndarray, pairs: int, count: int, rng: np.random.Generator) -> Scenes:
-    different = _different_pairs(allowed, count // 2, rng)
-    kept = different[np.arange(len(different)), rng.integers(0, 2, len(different))]
-    chosen = np.concatenate([different, np.stack([kept, kept], axis=1)])
+def _scenes(grid: Grid, allowed: np.ndarray, pairs: int, count: int, share: float, rng: np.random.Generator) -> Scenes:
+    alike = round(share * count)
+    drawn = max(alike, count - alike)
     # A pair that is the same stands where a different one does, so that places say nothing of the label.
-    corners = np.tile(grid.place(rng, count // 2, pairs == 2), (2, 1, 1))
+    twins = np.concatenate([np.arange(count - alike), np.arange(alike)])
+    different = _different_pairs(allowed, drawn, rng)
+    kept = different[np.arange(alike), rng.integers(0, 2, alike)]
+    chosen = np.concatenate([different[: count - alike], np.stack([kept, kept], axis=1)])
+    corners = grid.place(rng, drawn, pairs == 2)[twins]
     if pairs == 2:
-        same = np.tile(rng.permutation(count // 2) % 2 == 1, 2)
+        same = np.diff(np.floor(share * np.arange(drawn + 1)))[rng.permutation(drawn)][twins] > 0
         chosen = np.concatenate([chosen, _displays(allowed, chosen, same, rng)], axis=1)
     order = rng.permutation(count)
     return Scenes.of(grid, allowed[chosen[order]], rng, corners[order])

@@ -208,6 +208,25 @@ class Comparison:
         """The group that validation data chooses, if there is a choice."""
         return self.ranked[0] if self.ranked and len(self.groups) > 1 else None
 
+    @functools.cached_property
+    def nested(self) -> list[dict[str, Any]]:
+        """Nested cross-validation: each fold's test scores, from the group that its own validation part chooses.
+
+        It is empty unless there is a choice, and the groups have the same folds, each with its own test part.
+        """
+        runs = [
+            {repr(it.settings.get("seed")): it.results or {} for it in group.entries} for group in self.ranked
+        ]
+        folds = [{(seed, len(results.get("validation_folds", ()))) for seed, results in it.items()} for it in runs]
+        if len(runs) < 2 or any(it != folds[0] for it in folds) or not all(count for _, count in folds[0]):
+            return []
+        sign = -1 if (self.ranking or "").startswith("-") else 1
+        return [
+            max((it[seed] for it in runs), key=lambda it: sign * it["validation_folds"][fold][self.main])["folds"][fold]
+            for seed, count in sorted(folds[0])
+            for fold in range(count)
+        ]
+
     def columns(self) -> dict[str, list[Any]]:
         """The table: the varied settings and the unrounded scores of each run. What is missing is None."""
         scores = [entry.scores for entry in self.entries]

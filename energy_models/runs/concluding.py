@@ -32,15 +32,18 @@ def conclude(
     models, task, scorer, folds = trainer.models, trainer.task, trainer.scorer, trainer.folds
     state, step = end.state, int(end.state.train.step)
     choice, tests = choose(models, step, state.train.scored, state.best), [fold.test for fold in folds]
-    validation = scorer.values(choice.weights, [fold.validation for fold in folds])
+    validated = scorer.values(choice.weights, [fold.validation for fold in folds])
+    validation = [scorer.scores(validated[index]) for index in choice.indices]
     test = scorer.values(choice.weights, tests)
     results = {
         "task": task_name(task),
         "steps": task.steps,
         **held_out_results(scorer, [test[index] for index in choice.indices], tests, choice),
-        "validation": over_folds([scorer.scores(validation[index]) for index in choice.indices]),
+        "validation": over_folds(validation),
         "parameters": models.parameters,
     }
+    if len(set(map(id, tests))) > 1:  # one fold's validation data may be another's test data
+        results["validation_folds"] = validation
     if ranked := ranking(task, results["validation"]):
         results["main_score"] = ranked
     if "test_split" in models.facts:

@@ -57,6 +57,8 @@ class Comparing(Classifying):
     """Training scenes. A small model learns the paper's 6,400 by heart."""
     compositional: bool = True
     """Train on 32 of the 256 objects, and also test on the others."""
+    same_share: float = 0.5
+    """The share of the training pairs that are the same. Held-out scenes have a half, as all have in the paper."""
     disentangle: float = 0.0
     """The weight of a loss that asks early tokens to hold shape and colour apart. The paper's is 1."""
     pipeline: float = 0.0
@@ -87,7 +89,9 @@ class Comparing(Classifying):
         self.require_no_data()
         patch = facts["patch_size"] if facts else self.patch_size()
         sizes = {"image_size": self.image_size or 4 * self.span * patch, "patch_size": patch, "span": self.span}
-        return open_scenes(self.pairs, **sizes, compositional=self.compositional, count=self.scenes)
+        return open_scenes(
+            self.pairs, **sizes, compositional=self.compositional, count=self.scenes, same_share=self.same_share
+        )
 
     def split(self, data: Dataset) -> Sequence[Fold]:
         if self.pipeline and self.model.ablation == "no-self-attention":

@@ -103,6 +103,8 @@ class ETText(ReadsText, Descending):
     """Predict hidden characters from both sides, with one energy for all tokens, instead of the next character."""
     hidden_share: float = 0.15
     """The share of the characters that a masked model does not see."""
+    held_out: Literal["ends", "last_tenth"] = "ends"
+    """Validate on the first fiftieth and test on the last tenth, or on that tenth's halves in turn, as for text8."""
     against: tuple[Literal["transformer"], ...] = ("transformer",)
     """Baselines to train on the same text, with as many parameters."""
 
@@ -145,9 +147,13 @@ class ETText(ReadsText, Descending):
         return dataclasses.replace(data, splits={"train": symbols}, classes=tuple(facts["alphabet"]))
 
     def split(self, data: Dataset) -> Sequence[Fold]:
-        """The last tenth is for testing, and the first fiftieth, or one stretch, for validation."""
+        """As `held_out` says. The first fiftieth is at least one stretch."""
         symbols = self._symbols(data, least=3 * self._stretch)
         validation, test = max(len(symbols) // 50, self._stretch), len(symbols) * 9 // 10
+        if self.held_out == "last_tenth":
+            middle = (test + len(symbols)) // 2
+            halves = (self._scored(symbols[:middle], test), self._scored(symbols, middle))
+            return [Fold(Windows(symbols[:test], self._stretch), *halves)]
         held_out = (self._scored(symbols[:validation], self._first_scored), self._scored(symbols, test))
         return [Fold(Windows(symbols[validation:test], self._stretch), *held_out)]
 
@@ -221,8 +227,9 @@ class ETText(ReadsText, Descending):
         if self.masked:
             return self._masked_baselines(fold, vocabulary)
         validation, test = (getattr(source, "source", source) for source in (fold.validation, fold.test))
-        text = np.concatenate([fold.train.symbols, test.symbols[test.start :], validation.symbols])
-        bits, choosing = np.split(ngrams.kneser_ney_bits(text, counted, vocabulary), [-len(validation.symbols)], 1)
+        validated = validation.symbols[validation.start if self.held_out == "last_tenth" else 0 :]
+        text = np.concatenate([fold.train.symbols, test.symbols[test.start :], validated])
+        bits, choosing = np.split(ngrams.kneser_ney_bits(text, counted, vocabulary), [-len(validated)], 1)
         order, stretches = 1 + int(choosing.mean(1).argmin()), getattr(fold.test, "indices", np.arange(len(test)))
         means = bits[:, np.isin(np.arange(bits.shape[1]) // test.stride, stretches)].mean(1).tolist()
         return {"3_gram": {"bits_per_char": means[2]}, "best_n_gram": {"bits_per_char": means[order - 1], "n": order}}
