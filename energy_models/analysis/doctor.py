@@ -16,6 +16,7 @@ Form = Literal["coherent", "paper", "released"]
 THRESHOLD = 0.15
 _SITES: tuple[Site, ...] = ("attention", "preactivation", "units")
 _VOTES, _OF = 3, 10
+_LEAST_ATTENTION = 1e-15  # its square, in the gradient, is still a float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,14 @@ class Sensitivity:
     def on_background(self, foreground: Bool[Array, "B patches"]) -> Float[Array, " B"]:
         """Σ_ij â_ij (1 − t_j). A token that is no patch counts as foreground."""
         return (self.attention()[:, -foreground.shape[1] :] * ~foreground).sum(1)
+
+    def pixel_share(self, background: Float[Array, "B patches"]) -> Float[Array, " B"]:
+        """The mean over heads and queries i of Σ_j a_ij b_j / Σ_j a_ij, over the patches j.
+
+        b_j is the share of patch j's pixels that are background.
+        """
+        a = self.values["attention"][..., -background.shape[1] :].astype(background.dtype)
+        return ((a * background[:, None, None]).sum(-1) / (a.sum(-1) + _LEAST_ATTENTION)).mean((1, 2))
 
     def unweighted(self) -> "Sensitivity":
         """With G = 1/N on attention, so that a key's â is the mean weight that it gets."""
@@ -108,9 +117,14 @@ def class_rules(
 
 def patch_foreground(masks: Any, patch_size: int) -> Bool[Array, "B patches"]:
     """From masks (B, H, W, 1): a patch is foreground if any of its pixels is."""
+    return patch_background(masks, patch_size) < 1 - 0.5 / patch_size**2
+
+
+def patch_background(masks: Any, patch_size: int) -> Float[Array, "B patches"]:
+    """From masks (B, H, W, 1): the share of each patch's pixels that are background."""
     count, height, width, _ = masks.shape
-    grid = (masks >= 0.5).reshape(count, height // patch_size, patch_size, width // patch_size, patch_size)
-    return grid.any((2, 4)).reshape(count, -1)
+    grid = (masks < 0.5).reshape(count, height // patch_size, patch_size, width // patch_size, patch_size)
+    return grid.mean((2, 4)).reshape(count, -1)
 
 
 def masked_images(masks: Float[Array, "B H W 1"]) -> Int[Array, ""]:

@@ -14,7 +14,14 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from energy_models.analysis import activations
-from energy_models.analysis.doctor import THRESHOLD, Form, masked_images, patch_foreground, sensitivities
+from energy_models.analysis.doctor import (
+    THRESHOLD,
+    Form,
+    masked_images,
+    patch_background,
+    patch_foreground,
+    sensitivities,
+)
 from energy_models.data import Dataset
 from energy_models.data.digests import Digest
 from energy_models.errors import InputError
@@ -34,17 +41,17 @@ from energy_models.training.unused import unused, without_unused
 
 logger = logging.getLogger(__name__)
 
-_WEIGHTED_LAST_LAYER: dict[str, Any] = {"all_attention": False, "layers": (-1,)}
+_PUBLISHED_SETUP: dict[str, Any] = {"all_attention": False, "layers": (-1,), "swap_backgrounds": False}
 PUBLISHED: dict[str, dict[str, Any]] = {
-    "paper": _WEIGHTED_LAST_LAYER | {"attention_weight": 10.0, "units_weight": 100.0},
-    "released": _WEIGHTED_LAST_LAYER | {"attention_weight": 10.0, "units_weight": 10.0},
+    "paper": _PUBLISHED_SETUP | {"attention_weight": 10.0, "units_weight": 100.0},
+    "released": _PUBLISHED_SETUP | {"attention_weight": 10.0, "units_weight": 10.0},
 }
 """The settings that go with each published form."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Treat(Classify):
-    """Train a classifier further with a penalty, beside a control that gets the same training without it."""
+    """Train a classifier further with a penalty and swapped backgrounds, beside a control that gets neither."""
 
     short_name = "treat"
     curves = ("attention_penalty", "units_penalty")
@@ -59,12 +66,14 @@ class Treat(Classify):
     """The masks' values that mean foreground, if they have more than black and white."""
     masked_share: float = 0.25
     """Images with masks are repeated, for the control too, until they are this share of the training data."""
-    swap_backgrounds: bool = False
-    """Give each image with a mask the background of another, anew in each batch. The control gets that too."""
+    swap_backgrounds: bool = True
+    """Give each image with a mask the background of another, anew in each batch. The control keeps its own."""
     attention_weight: float = 100.0
     """The weight of the penalty on attention."""
     all_attention: bool = True
     """Penalise all attention to the background, not only what raises the true logit, which a model can evade."""
+    pixel_share: bool = True
+    """With all_attention, count it by pixels and as a share of that to patches, since a class token can absorb it."""
     units_weight: float = 0.1
     """The weight of the penalty on units."""
     weight_factors: tuple[float, ...] = (1.0,)
@@ -98,12 +107,14 @@ class Treat(Classify):
 
     def former_defaults(self, table: Mapping[str, Any]) -> dict[str, Any]:
         former = {"against": [], "attention_weight": 1.0, "all_attention": False, "layers": [-1]}
+        former |= {"swap_backgrounds": False} if "masks" in table else {}
+        former |= {"pixel_share": False} if table.get("all_attention") else {}
         return super().former_defaults(table) | former | {"penalty": "both" if "masks" in table else "auto"}
 
     def about(self) -> About:
         labels = {
             "base": Label("untreated model", "the one that this run started from"),
-            "control": Label("control", "the same further training without the penalties"),
+            "control": Label("control", "the same further training with no penalty and no swap of backgrounds"),
             "swapped": Label("background swap", "the control, with the masked images' backgrounds exchanged"),
             "weight_factor": Label("factor on the penalties' weights"),
             "attention_penalty": Label("penalty on attention to the background"),
@@ -118,6 +129,7 @@ class Treat(Classify):
     def unused_settings(self) -> dict[str, str]:
         stages, names = self._stages, ""
         names += "" if "attention" in stages else " attention_weight all_attention"
+        names += "" if "attention" in stages and self.all_attention else " pixel_share"
         names += "" if "units" in stages else " units_weight threshold"
         names += "" if "units" in stages or (stages and not self.all_attention) else " form"
         names += "" if stages else " weight_factors against"
@@ -125,7 +137,6 @@ class Treat(Classify):
         found |= unused(
             "" if self.masks else "foreground masked_share swap_backgrounds against", "without masks", prefix=""
         )
-        found |= {"against": "with swap_backgrounds, which the control has too"} if self.swap_backgrounds else {}
         return super().unused_settings() | found
 
     @property
@@ -205,7 +216,7 @@ class Treat(Classify):
     def loss(self, model: Any, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
         stages, parts, images = self._stages, self.accumulate, as_images(batch)
         first: Place = ("stream", self._layers(model, *stages)[0])
-        if self.swap_backgrounds:
+        if self.masks and self.swap_backgrounds:
             images = with_swapped_backgrounds(images, batch["mask"], key)
 
         def forward(model: Any, images: Array) -> Any:
@@ -233,7 +244,10 @@ class Treat(Classify):
         if self.form == "released":  # its score is the mean over a batch, of which this is a part
             share = 1 / self.accumulate
             found = [dataclasses.replace(one, gradients=optax.tree.scale(share, one.gradients)) for one in found]
-        if "attention" in self._stages:
+        if "attention" in self._stages and self.all_attention and self.pixel_share:
+            background = patch_background(batch["mask"], model.patch_size)
+            penalties["attention"] = sum(layer.pixel_share(background) for layer in found)
+        elif "attention" in self._stages:
             foreground = patch_foreground(batch["mask"], model.patch_size)
             weighted = [layer.unweighted() if self.all_attention else layer for layer in found]
             penalties["attention"] = sum(layer.on_background(foreground) for layer in weighted)
@@ -255,11 +269,8 @@ class Treat(Classify):
     def rivals(self) -> Mapping[str, Task]:
         if not self._stages:
             return {}
-        control = dataclasses.replace(self, penalty="none")
-        swaps = self.masks and self.against and not self.swap_backgrounds
-        return {"control": control} | (
-            {"swapped": dataclasses.replace(control, swap_backgrounds=True)} if swaps else {}
-        )
+        swaps = {"control": False} | ({"swapped": True} if self.masks and self.against else {})
+        return {name: dataclasses.replace(self, penalty="none", swap_backgrounds=swap) for name, swap in swaps.items()}
 
 
 def _with_rules(model: Any, rules: np.ndarray) -> Any:
