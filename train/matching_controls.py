@@ -5,6 +5,7 @@ energy-models train train.matching_controls:Tokens --out runs/tokens
 
 An object is its shape and its colour, each as one of 20 channels. `Attributes` joins the four objects into one token,
 which makes the model an MLP. `Tokens` gives each its own, so that attention has to bring a pair together.
+Add --same-share 0.5 for the paper's balanced training scenes.
 """
 
 import dataclasses
@@ -38,7 +39,16 @@ class Tokens(em.tasks.MatchToSample):
     def patch_size(self) -> int:
         return 1
 
+    def about(self) -> em.About:
+        return super().about().updated(data="the shapes and colours of generated objects")
+
+    def figures(self, model: Any, fold: Any) -> dict[str, Any]:
+        return {}  # there are no pictures to show
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attributes(Tokens):
     tokens = 1
+
+    disentangle: float = 0.0
+    pipeline: float = 0.0

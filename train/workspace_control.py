@@ -52,10 +52,10 @@ class Pairs(em.tasks.Replicated):
         episodes = {"classes": range(VALUES), "batch": 2 * KEYS, "writes_per_epoch": 1}
         return self.model.build(tokens | episodes, rngs)
 
-    def episode(self, model: em.nn.ImageClassifier, values: jax.Array) -> tuple[jax.Array, dict[str, Any], Any]:
+    def episode(self, model: Any, values: jax.Array, write: bool = True) -> tuple[jax.Array, dict[str, Any], Any]:
         """The loss and the metrics of one pairing, and a copy of the model that has written it."""
         model, keys, shown = nnx.clone(model), jnp.eye(KEYS), jax.nn.one_hot(values, VALUES)
-        model.train()
+        model.train() if write else model.eval()
         traced = model.trace(jnp.block([[keys, shown], [keys, 0 * shown]])[:, None, None])
         logits = traced.logits[KEYS:]
         loss = optax.softmax_cross_entropy_with_integer_labels(logits, values).mean()
@@ -70,7 +70,10 @@ class Pairs(em.tasks.Replicated):
         return losses.mean(), metrics
 
     def score(self, model: em.nn.ImageClassifier, batch: Any, keys: jax.Array) -> dict[str, Any]:
-        return jax.vmap(self.episode, (None, 0))(model, batch["values"])[1]
+        def metrics(write: bool) -> dict[str, Any]:
+            return jax.vmap(lambda values: self.episode(model, values, write)[1])(batch["values"])
+
+        return metrics(write=True) | {"frozen_accuracy": metrics(write=False)["accuracy"]}
 
     def unused_settings(self) -> dict[str, str]:
         return super().unused_settings() | self.model.unused_settings()

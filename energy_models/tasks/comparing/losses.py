@@ -31,7 +31,9 @@ def stages(depth: int, pairs: int) -> dict[int, str]:
         layers = range(start, max(round(end * depth / 12), start + 1))
         targets, start = targets | dict.fromkeys(layers, name), layers.stop
     if start > depth:
-        raise InputError(f"the pipeline loss needs a depth of at least {2 + pairs} layers or steps, got {depth}")
+        raise InputError(
+            f"the pipeline loss needs a depth of at least {2 + pairs} layers or steps, got {depth}; set pipeline to 0"
+        )
     return targets
 
 

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PATCH = 8
+_MODEL = ClassifierSettings(
+    kind="vit", dim=32, hidden=96, depth=4, memories=96, steps=4, head="mean", norms="all", positions=True
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +45,7 @@ class Comparing(Classifying):
     eval_examples: int = 2000
     """The most examples of each held-out split to score; 0 for all 6,400."""
     optimizer: AdamW = field(default_factory=AdamW)
-    model: ClassifierSettings = field(
-        default_factory=lambda: ClassifierSettings(
-            kind="vit", dim=32, hidden=96, depth=4, memories=96, steps=4, head="mean", norms="all", positions=True
-        )
-    )
+    model: ClassifierSettings = _MODEL
     against: tuple[Kind, ...] = ()
     """Other kinds of model to train, with the same losses."""
     image_size: int | None = None
@@ -95,13 +94,16 @@ class Comparing(Classifying):
 
     def split(self, data: Dataset) -> Sequence[Fold]:
         if self.pipeline and self.model.ablation == "no-self-attention":
-            raise InputError("the pipeline loss needs a model with attention")
+            raise InputError("the pipeline loss needs a model with attention; set pipeline to 0")
         if self.pipeline and self.model.kind == "et" and set(self.against) - {"et"}:
-            raise InputError("an Energy Transformer's baseline has one layer, which is too few for the pipeline loss")
+            raise InputError(
+                "an Energy Transformer's baseline has one layer, which is too few for the pipeline loss; set it to 0"
+            )
         kinds = (self.model.kind, *self.against)
         if (self.disentangle or self.pipeline) and (latent := [kind for kind in kinds if kind in get_args(LatentKind)]):
             raise InputError(
-                f"disentangle and pipeline are for layers of attention between tokens, unlike {latent[0]}'s"
+                f"disentangle and pipeline are for layers of attention between tokens, unlike {latent[0]}'s; "
+                "set both to 0"
             )
         others = {name: at_most(source, self.eval_examples) for name, source in list(data.splits.items())[3:]}
         return [dataclasses.replace(fold, others=others) for fold in super().split(data)]
@@ -169,6 +171,25 @@ class MatchToSample(Comparing):
 
     short_name = "rmts"
     pairs = 2
+
+    steps: int = 3000
+    """Optimiser updates. A larger number extends a finished run."""
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=3e-3, final_share=0.1, weight_decay=0.3))
+    model: ClassifierSettings = dataclasses.replace(_MODEL, dim=48, hidden=128)
+    scenes: int = 96_000
+    """Training scenes. A small model learns the paper's 6,400 by heart."""
+    same_share: float = 0.7
+    """The share of the training pairs that are the same. At the paper's half, one pair says nothing of the label."""
+    disentangle: float = 1.0
+    """The weight of a loss that asks early tokens to hold shape and colour apart."""
+    pipeline: float = 1.0
+    """The weight of a loss that sends attention within objects, then within pairs, then between them."""
+
+    def former_defaults(self, table: Mapping[str, Any]) -> dict[str, Any]:
+        former = super().former_defaults(table)
+        former |= {"steps": 1500, "scenes": 64_000, "same_share": 0.5, "disentangle": 0.0, "pipeline": 0.0}
+        optimizer = {"learning_rate": 1e-3, "final_share": 0.01, "weight_decay": 0.05}
+        return former | {"optimizer": optimizer, "model": {"dim": 32, "hidden": 96} | former["model"]}
 
 
 @jax.jit
