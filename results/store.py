@@ -5,13 +5,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from energy_models.runs.comparing import Comparison
+from energy_models.training.scoring import over_folds
+
 SCORES = Path(__file__).with_name("scores.json")
 _KEPT = ("steps", "test", "validation", "baselines", "descent", "parameters", "flops", "study", "timing", "environment")
 _KEPT += ("baseline_costs",)
 
 
 def stored() -> dict[str, Any]:
-    """Entries by name, in the layout of results.json. Those marked "rounded" have only the digits that are shown."""
+    """Entries by name, in the layout of results.json."""
     return json.loads(SCORES.read_text(encoding="utf-8"))
 
 
@@ -23,7 +26,11 @@ def write(entries: dict[str, Any]) -> None:
 
 
 def entry(run: Path, command: str) -> dict[str, Any]:
-    """What is kept of a run's folder, or of a learning curve's."""
+    """What is kept of a run's folder, a learning curve's or a sweep's, or all of a benchmark's JSON file."""
+    if run.is_file():
+        return {"command": command} | json.loads(run.read_bytes())
+    if (run / "sweep.json").exists():
+        return {"command": command} | _of_sweep(run)
     names = ("results", "curve", "analysis", "diagnosis")
     files = {name: json.loads(path.read_bytes()) for name in names if (path := run / f"{name}.json").exists()}
     if not files.keys() & {"results", "curve"}:
@@ -32,6 +39,16 @@ def entry(run: Path, command: str) -> dict[str, Any]:
     for name, key in {"curve": "curves", "diagnosis": "scores"}.items():
         found |= {name: files[name][key]} if name in files else {}
     return found | ({"analysis": files["analysis"]} if "analysis" in files else {})
+
+
+def _of_sweep(sweep: Path) -> dict[str, Any]:
+    """Each run, with its trained baselines' validation scores, and any nested cross-validation."""
+    comparison, runs = Comparison.of_folders([sweep], lambda _: None), {}
+    for run in sorted((sweep / "runs").iterdir()):
+        results = {path.parent.name: json.loads(path.read_bytes()) for path in run.glob("baselines/*/results.json")}
+        runs[run.name] = {key: value for key, value in entry(run, "").items() if key != "command"}
+        runs[run.name]["baseline_validation"] = {name: theirs["validation"] for name, theirs in results.items()}
+    return {"runs": runs} | ({"nested": over_folds(comparison.nested)} if comparison.nested else {})
 
 
 if __name__ == "__main__":

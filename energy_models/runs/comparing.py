@@ -84,6 +84,16 @@ class Group(NamedTuple):
         return len(self.finished)
 
     @property
+    def folds(self) -> dict[tuple[Any, ...], tuple[dict[str, Any], dict[str, Any]]]:
+        """The validation and test scores of each fold of a cross-validation, by its seed, count and number."""
+        return {
+            (entry.settings.get("seed"), len(results["folds"]), number): (scores, results["folds"][number])
+            for entry in self.entries
+            if (results := entry.results)
+            for number, scores in enumerate(results.get("validation_folds", ()))
+        }
+
+    @property
     def label(self) -> str:
         """Its values, in words."""
         return ", ".join(f"{name} = {value}" for name, value in self.values.items() if value != "") or "all runs"
@@ -95,10 +105,7 @@ class Group(NamedTuple):
             return None
         if len(self.entries) == 1:
             return Spread(each[0][score], each[0].get(f"{score}_std"))
-        values = [float(scores[score]) for scores in each]
-        if not all(map(math.isfinite, values)):
-            return Spread(math.nan, None)
-        return Spread(statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None)
+        return _spread([float(scores[score]) for scores in each])
 
 
 class Comparison:
@@ -214,18 +221,16 @@ class Comparison:
 
         It is empty unless there is a choice, and the groups have the same folds, each with its own test part.
         """
-        runs = [
-            {repr(it.settings.get("seed")): it.results or {} for it in group.entries} for group in self.ranked
-        ]
-        folds = [{(seed, len(results.get("validation_folds", ()))) for seed, results in it.items()} for it in runs]
-        if len(runs) < 2 or any(it != folds[0] for it in folds) or not all(count for _, count in folds[0]):
+        folds = [group.folds for group in self.ranked]
+        if len(folds) < 2 or any(theirs.keys() != folds[0].keys() for theirs in folds):
             return []
-        sign = -1 if (self.ranking or "").startswith("-") else 1
-        return [
-            max((it[seed] for it in runs), key=lambda it: sign * it["validation_folds"][fold][self.main])["folds"][fold]
-            for seed, count in sorted(folds[0])
-            for fold in range(count)
-        ]
+        best = min if (self.ranking or "").startswith("-") else max
+        return [best((theirs[key] for theirs in folds), key=lambda it: it[0][self.main])[1] for key in folds[0]]
+
+    def nested_spread(self, score: str) -> Spread | None:
+        """Of a test score such as "accuracy", over the folds of `nested`."""
+        values = [math.nan if fold[score] is None else fold[score] for fold in self.nested if score in fold]
+        return _spread(values) if values else None
 
     def columns(self) -> dict[str, list[Any]]:
         """The table: the varied settings and the unrounded scores of each run. What is missing is None."""
@@ -293,6 +298,12 @@ def _grouped(entries: Iterable[Entry], keys: Sequence[str]) -> list[Group]:
         values: Mapping[str, Any] = {name: entry.settings.get(name, "") for name in keys}
         groups.setdefault(repr(values), Group(dict(values), [])).entries.append(entry)
     return list(groups.values())
+
+
+def _spread(values: Sequence[float]) -> Spread:
+    if not all(map(math.isfinite, values)):
+        return Spread(math.nan, None)
+    return Spread(statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None)
 
 
 def _or_none(value: Any) -> Any:

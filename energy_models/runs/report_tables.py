@@ -18,7 +18,17 @@ from energy_models.training import settings
 from energy_models.training.about import About
 from energy_models.training.task import Task, about_task
 
-_SHOWN_ELSEWHERE = {"format", "task", "test", "baselines", "descent", "folds", "validation_folds", "study", "main_score"}
+_SHOWN_ELSEWHERE = {
+    "format",
+    "task",
+    "test",
+    "baselines",
+    "descent",
+    "folds",
+    "validation_folds",
+    "study",
+    "main_score",
+}
 _RUN_WORDS = {
     "steps": "training steps",
     "scored_step": "step whose weights were scored",

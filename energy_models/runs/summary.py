@@ -28,6 +28,9 @@ def summary_grid(comparison: Comparison) -> Grid:
         + [_count(group)]
         for group in groups
     ]
+    if comparison.nested:
+        nested = [shown(comparison.nested_spread(key.removeprefix("test."))) for key in headers]
+        rows.append(["chosen within each fold", *[""] * (len(settings) - 1), *nested, str(len(comparison.nested))])
     for name, group in constant.items():
         keys = [f"baselines.{name}.{key.removeprefix('test.')}" if key.startswith("test.") else "" for key in headers]
         spreads, count = [group.spread(key) for key in keys], str(group.repeats)
@@ -86,8 +89,15 @@ def choice_sentence(comparison: Comparison) -> str:
     label, validation = comparison.about.label(main), best.spread(f"validation.{main}")
     sentence = (
         f"The best on validation data is {best.label}. Its {with_direction(label)} is {shown(validation)} there, "
-        f"and {shown(best.spread(f'test.{main}'))} on the test data, which had no part in the choice."
+        f"and {shown(best.spread(f'test.{main}'))} on the test data"
     )
+    if comparison.nested:
+        sentence += (
+            ". One fold's validation data can be another's test data, so the score to report is that of settings "
+            f"chosen within each fold: {shown(comparison.nested_spread(main))}."
+        )
+    else:
+        sentence += "." if best.folds else ", which had no part in the choice."
     for second in comparison.ranked[1:2]:
         if validation and (other := second.spread(f"validation.{main}")):
             if abs(validation.mean - other.mean) <= max(validation.std or 0, other.std or 0):

@@ -40,6 +40,7 @@ class Models:
             raise InputError("a task with several candidates needs `select`, the validation score to choose by")
         abstract = nnx.eval_shape(lambda: task.build(facts, nnx.Rngs(0))) if like is None else like
         self._graph, *self._templates = nnx.split(abstract, nnx.Param, ...)
+        self._has_own_eval = type(abstract).eval is not nnx.Module.eval  # which may change arrays too
         self.one = self.split(abstract)
         self.parameters = sum(math.prod(value.shape) for value in self.one.params.values())
         self.split_axes = {
@@ -58,7 +59,12 @@ class Models:
             jax.tree.unflatten(structure, [arrays[name] for name in names])
             for (structure, names), arrays in zip(self._layouts, weights, strict=True)
         ]
-        return nnx.merge(self._graph if training else self._evaluating_graph, *states)
+        if not training and not self._has_own_eval:
+            return nnx.merge(self._evaluating_graph, *states)
+        model: Any = nnx.merge(self._graph, *states)
+        if not training:
+            model.eval()
+        return model
 
     # A run with callbacks merges after every step, so what does not depend on the arrays is found once.
     @functools.cached_property

@@ -142,3 +142,18 @@ def test_the_latex_compiles(awkward, tmp_path, undrawn):
     status = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False).returncode
     log = (tmp_path / "paper.log").read_text(errors="replace")
     assert (status, "Missing character" in log) == (0, False), log[-1500:]
+
+
+def test_in_cross_validation_each_fold_chooses_by_its_own_validation_part(tmp_path):
+    def run(step, validation, test):
+        folds = {
+            key: [{"masked_mse": one} for one in values]
+            for key, values in {"validation_folds": validation, "folds": test}.items()
+        }
+        return made_up_run(tmp_path / str(step), {"model.step": step}, sum(test) / 2, sum(validation) / 2, **folds)
+
+    comparison = compared(run(0.1, [1.0, 4.0], [5.0, 1.0]), run(0.2, [3.0, 3.0], [2.0, 7.0]))
+    assert summary_grid(comparison).rows[2] == ["chosen within each fold", "", "6.000 ± 1.414", "2"]
+    assert "chosen within each fold: 6.000" in choice_sentence(comparison)
+    assert "had no part" not in choice_sentence(comparison)
+    assert not compared(made_up_sweep(tmp_path / "seeds")).nested

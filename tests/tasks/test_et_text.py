@@ -118,3 +118,13 @@ def test_a_masked_model_fills_in_blanks(text, tmp_path):
         run.model.write("the")
     with pytest.raises(em.InputError, match="takes no length"):
         run.model.write("th_", 5)
+
+
+def test_the_last_tenth_is_halved_for_validation_and_testing(text):
+    task, data = ETText(**SMALL, held_out="last_tenth"), open_text(text)
+    (fold,), symbols = task.split(data), data.splits["train"]
+    batches = [em.data.take(source, np.arange(len(source))) for source in (fold.validation, fold.test)]
+    parts = [fold.train.symbols, *(batch["symbols"][batch["scored"]] for batch in batches)]
+    assert [len(part) for part in parts] == [1674, 93, 93]
+    np.testing.assert_array_equal(np.concatenate(parts), symbols)
+    assert task.baselines(fold, task.describe(data, fold))["best_n_gram"]["bits_per_char"] < 0.5
