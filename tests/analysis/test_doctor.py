@@ -9,7 +9,14 @@ import pytest
 from flax import nnx
 
 import energy_models as em
-from energy_models.analysis.doctor import class_rules, masked_images, patch_foreground, sensitivities
+from energy_models.analysis.doctor import (
+    Sensitivity,
+    class_rules,
+    masked_images,
+    patch_background,
+    patch_foreground,
+    sensitivities,
+)
 
 
 class Network(nnx.Module):
@@ -118,3 +125,14 @@ def test_the_coherent_penalty_is_per_image_over_all_tokens_and_outside_the_rule(
 def test_few_images_still_give_a_rule_and_none_forbid_nothing():
     rules = class_rules(np.array([[0.0, 1.0, 0.1]]), np.array([0]), 2, "coherent", 0.15)
     assert rules.tolist() == [[False, True, False], [True, True, True]]
+
+
+def test_the_pixel_share_counts_pixels_and_ignores_the_class_token():
+    background = patch_background(np.float32([[1, 1, 1, 0, 0, 0], [1, 1, 0, 0, 0, 0]])[None, ..., None], 2)
+    assert background.tolist() == [[0, 0.75, 1]]
+    for on_class_token in (0.0, 0.999):
+        row = np.r_[on_class_token, (1 - on_class_token) * np.array([0.2, 0.4, 0.4])]
+        one = Sensitivity(
+            values={"attention": np.broadcast_to(row, (1, 2, 4, 4))}, gradients={}, form="coherent", tokens=slice(None)
+        )
+        assert one.pixel_share(background) == pytest.approx([0.7])

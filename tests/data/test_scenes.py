@@ -56,6 +56,21 @@ def test_held_out_objects_are_never_trained_on(pairs):
     assert not set(splits["train"].seeds) & set(splits["test"].seeds)
 
 
+@pytest.mark.parametrize("pairs", [1, 2])
+def test_only_training_has_the_share_of_same_pairs_that_is_asked_for(pairs):
+    splits = em.data.open_scenes(pairs, count=1000, same_share=0.7).splits
+    train = relations(splits["train"].objects)
+    assert train.mean(0) == pytest.approx(0.7, abs=0.005)
+    assert train.all(1).mean() == pytest.approx(0.7**pairs, abs=0.005)  # the pairs are independent
+    assert {relations(source.objects).mean() for name, source in splits.items() if name != "train"} == {0.5}
+
+
+@pytest.mark.parametrize("share", [0, 1, -0.5, 1e-9, float("nan")])
+def test_a_share_that_leaves_one_kind_of_pair_is_refused(share):
+    with pytest.raises(em.InputError, match="same_share"):
+        em.data.open_scenes(same_share=share)
+
+
 @pytest.mark.parametrize("side", [6, 7, 11, 21, 24])
 def test_the_shapes_differ(side):
     assert len(np.unique(shape_masks(side), axis=0)) == 20

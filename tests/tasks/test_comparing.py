@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -10,6 +11,7 @@ import energy_models as em
 from energy_models.cli import main
 from energy_models.tasks import ClassifierSettings, MatchToSample, SameDifferent
 from energy_models.tasks.comparing.losses import first_stage, stages
+from energy_models.tasks.lookup import configure
 
 SMALL = {"image_size": 24, "scenes": 256, "eval_examples": 100}
 
@@ -39,6 +41,14 @@ def test_the_losses_teach_their_stages_and_analyse_shows_them(tmp_path, capsys):
     assert (run.path / "report.html").read_text().count("<img") == 2 + 4
     assert "The data is generated" in (run.path / "report.html").read_text()
     assert main(["diagnose", str(run.path)]) == main(["analyse", str(run.path), "--layers", "4"]) == 2
+
+
+def test_a_recipe_of_format_1_keeps_the_defaults_that_match_to_sample_then_shared_with_same_different(tmp_path):
+    found = {}
+    for name in ("rmts", "same-different"):
+        (tmp_path / "old.toml").write_text(f'format = 1\ntask = "{name}"')
+        found[name] = dataclasses.asdict(configure(name, str(tmp_path / "old.toml"), []))
+    assert found["rmts"] == found["same-different"] != dataclasses.asdict(MatchToSample())
 
 
 @pytest.mark.parametrize("kind", ["ait", "et"])

@@ -38,7 +38,8 @@ def test_a_planted_fault_is_found_and_treated(planted, tmp_path, capsys):
     page = (planted / "run" / "report.html").read_text()
     assert ("&lt;b&gt;x" in page, "<b>x" in page, page.count("<img")) == (True, False, 7)
 
-    both_penalties = ["--penalty", "both", "--attention-weight", "1", "--layers", "-1", "--against"]
+    both_penalties = ["--penalty", "both", "--attention-weight", "1", "--layers", "-1"]
+    both_penalties += ["--no-swap-backgrounds", "--against"]
     untouched, command = (
         contents(planted / "run"),
         ["treat", "--masks", str(masks), run, "--out", str(tmp_path / "new"), *both_penalties],

@@ -50,6 +50,8 @@ def test_cross_validates_beside_its_baselines(tmp_path):
     graphs = em.data.pack_graphs([task.prepare(source[index]) for index in test], positions=4)
     logits = jax.jit(lambda model: model(graphs)[0])(em.load(run.path).model)
     assert np.mean(logits.argmax(-1) == source.labels[test]) == pytest.approx(results["folds"][0]["accuracy"])
+    each = [fold["accuracy"] for fold in results["validation_folds"]]
+    assert (len(each), np.mean(each)) == (3, pytest.approx(results["validation"]["accuracy"]))
 
 
 def test_folds_share_no_graph_and_scale_by_their_training_graphs(rng):

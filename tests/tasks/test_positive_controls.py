@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from PIL import Image
 
 import energy_models as em
 from energy_models.tasks import ClassifierSettings, Classify, Treat
@@ -31,6 +32,18 @@ def finish(trainer, first=None):
     for _, state, metrics in trainer.steps(trainer.start(first)):
         last = state.train.weights, metrics
     return jax.device_get(last)
+
+
+@pytest.mark.slow
+def test_match_to_sample_is_learned_from_clean_tokens():
+    """Held-out scenes are balanced, so neither pair alone gives more than 0.5."""
+    model = dataclasses.replace(em.tasks.MatchToSample().model, dim=32, hidden=64)
+    task = runpy.run_path(TRAIN / "matching_controls.py")["Tokens"](
+        model=model, steps=800, eval_every=800, scenes=12_800
+    )
+    data = task.open_data()
+    (fold,) = task.split(data)
+    assert finish(trainer_of(task, fold, task.describe(data, fold)))[1]["validation_accuracy"] > 0.9
 
 
 @pytest.mark.slow
@@ -82,7 +95,7 @@ def planted(rng, count, telling):
 
 
 @pytest.mark.slow
-def test_the_default_treatment_cures_a_planted_fault(rng):
+def test_the_default_treatment_cures_a_planted_fault_and_so_does_its_penalty_alone(rng):
     (train, masks), (held_out, _) = planted(rng, 400, telling=True), planted(rng, 200, telling=False)
     data = as_dataset({"train": train, "validation": held_out, "test": held_out})
     model = ClassifierSettings(kind="vit", patch_size=2, dim=16, heads=2, hidden=16, head="cls")
@@ -90,12 +103,11 @@ def test_the_default_treatment_cures_a_planted_fault(rng):
     (fold,) = base.split(data)
     facts, task = base.describe(data, fold), dataclasses.replace(Treat.after(base, "run"), masks="masks")
     masked = MaskedExamples(fold.train, fold.train, lambda: dict(enumerate(masks[:40])), task.masked_share)
-    treated, control = (
-        trainer_of(one, Fold(masked, fold.validation, None), facts) for one in (task, task.rivals()["control"])
-    )
-    start, _ = finish(control)
-    scores = [finish(trainer, start)[1]["validation_accuracy"] for trainer in (treated, control)]
-    assert scores[0] > scores[1] + 0.15
+    tasks = task.rivals()["control"], task, dataclasses.replace(task, swap_backgrounds=False)
+    trainers = [trainer_of(one, Fold(masked, fold.validation, None), facts) for one in tasks]
+    start, _ = finish(trainers[0])
+    control, *treated = (finish(trainer, start)[1]["validation_accuracy"] for trainer in trainers)
+    assert min(treated) > control + 0.15
 
 
 def test_a_swap_keeps_each_foreground_and_takes_only_masked_backgrounds():
@@ -108,3 +120,24 @@ def test_a_swap_keeps_each_foreground_and_takes_only_masked_backgrounds():
         {(10, 20, 40), (3, 2, 40)},
         {(7, 8, 9)},
     ]
+
+
+@pytest.mark.slow
+def test_a_breed_is_tied_to_its_background_in_training_only(real_data, tmp_path):
+    script = runpy.run_path(TRAIN / "pet_backgrounds.py")
+    script["write"](str(real_data / "images" / "oxford-iiit-pet-3breeds.tar.gz"), tmp_path)
+
+    def greenness(tie, split):
+        """Of each breed's backgrounds."""
+        for breed in script["BREEDS"]:
+            paths = list((tmp_path / tie / split / breed).iterdir())
+            pixels = [
+                np.array(Image.open(path))[~np.array(Image.open(tmp_path / "masks" / path.name))] for path in paths
+            ]
+            yield np.concatenate(pixels).mean(0) @ [-1, 2, -1] / 255
+
+    gaps = {
+        place: np.ptp(list(greenness(*place))) for place in [("tied", "train"), ("tied", "test"), ("untied", "train")]
+    }
+    assert gaps["tied", "train"] > 5 * max(gaps["tied", "test"], gaps["untied", "train"])
+    assert list(greenness("tied", "test")) == pytest.approx(list(greenness("untied", "test")))

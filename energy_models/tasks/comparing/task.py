@@ -32,6 +32,7 @@ _PATCH = 8
 _MODEL = ClassifierSettings(
     kind="vit", dim=32, hidden=96, depth=4, memories=96, steps=4, head="mean", norms="all", positions=True
 )
+_WIDER = dataclasses.replace(_MODEL, dim=48, hidden=128)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,7 +176,7 @@ class MatchToSample(Comparing):
     steps: int = 3000
     """Optimiser updates. A larger number extends a finished run."""
     optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=3e-3, final_share=0.1, weight_decay=0.3))
-    model: ClassifierSettings = dataclasses.replace(_MODEL, dim=48, hidden=128)
+    model: ClassifierSettings = _WIDER
     scenes: int = 96_000
     """Training scenes. A small model learns the paper's 6,400 by heart."""
     same_share: float = 0.7
