@@ -68,7 +68,7 @@ class Treat(Classify):
     """Images with masks are repeated, for the control too, until they are this share of the training data."""
     swap_backgrounds: bool = True
     """Give each image with a mask the background of another, anew in each batch. The control keeps its own."""
-    attention_weight: float = 100.0
+    attention_weight: float = 10.0
     """The weight of the penalty on attention."""
     all_attention: bool = True
     """Penalise all attention to the background, not only what raises the true logit, which a model can evade."""
