@@ -9,7 +9,7 @@ Add --same-share 0.5 for the paper's balanced training scenes.
 """
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,6 +17,8 @@ import numpy as np
 import energy_models as em
 from energy_models.data.scenes import SHAPES, labels
 from energy_models.data.source import Columns
+
+TWO_LAYERS = dataclasses.replace(em.tasks.MatchToSample().model, depth=2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,5 +52,8 @@ class Tokens(em.tasks.MatchToSample):
 class Attributes(Tokens):
     tokens = 1
 
+    batch_size: int = 128  # at 32, with the task's model and optimiser, it stays at chance
+    optimizer: em.AdamW = field(default_factory=em.AdamW)
+    model: em.tasks.ClassifierSettings = TWO_LAYERS
     disentangle: float = 0.0
     pipeline: float = 0.0
