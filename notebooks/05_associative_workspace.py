@@ -93,6 +93,6 @@ print(f"predictions that changed: {np.sum(before != after)} of {len(before)}")
 # %% [markdown]
 # That is the published write. The tasks' own keeps the slots apart: leave out `write_gradient` to see it.
 #
-# This run is far too short to rank models. But at these small sizes our longer runs gain nothing
-# over a ViT with as many parameters: see [Results](../docs/results.md). Pass
+# This run is far too short to rank models. In our longer runs the tasks' write beats a ViT with as many
+# parameters on one task of two, and the published write does not: see [Results](../docs/results.md). Pass
 # `against=("vit",)` to train that ViT beside it.

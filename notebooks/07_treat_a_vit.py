@@ -85,14 +85,15 @@ report("background blocked", run.model, tile_only);
 #
 # Blocking the background helps, but needs a mask for every test image. Transformer Doctor needs masks for only a few
 # training images: it trains further, with a penalty on attention to their backgrounds. `em.treat` also trains a
-# control, on the same batches without the penalty. Only the difference from the control is the penalty's doing.
+# control, on the same batches without the penalty. We switch off the default's swap of backgrounds, so that the
+# difference from the control is the penalty's doing alone.
 
 # %%
 (folder / "masks").mkdir()
 for index, mask in enumerate(pixels(train_tiles[:80])):
     plt.imsave(folder / "masks" / f"train-{index}.png", mask[..., 0], cmap="gray")
 
-penalty = {"attention_weight": 10.0, "against": ()}
+penalty = {"swap_backgrounds": False, "against": ()}
 training = {"steps": 200, "eval_every": 40, "optimizer": em.AdamW(learning_rate=1e-2)}
 treated = em.treat(run, data, out=folder / "treated", masks=str(folder / "masks"), **penalty, **training)
 scores = {**treated.results["baselines"], "treated": treated.results["test"]}

@@ -35,6 +35,10 @@ def of(run: str, method: str = "") -> Mapping[str, float]:
     return RUNS[run]["baselines"][method] if method else RUNS[run]["test"]
 
 
+def _cells(sweep: str) -> list[Any]:
+    return list(RUNS[sweep]["runs"].values())
+
+
 def _label(method: str, own: str = "Energy Transformer") -> str:
     return f"`{method}`" if method else own
 
@@ -50,7 +54,6 @@ _UNTRAINED = ("linear_gaussian", "nearest_neighbour", "mean_image")
 @table("Method", "Masked MSE")
 def fashion_mnist() -> Rows:
     yield "The demo: `energy-models train et-images`", score(of("demo"), "masked_mse", 4)
-    yield "`train/et-fashion-mnist.toml`", score(of("et-fashion-mnist"), "masked_mse", 4)
     yield from ((_label(name), score(of("demo", name), "masked_mse", 4)) for name in _UNTRAINED)
 
 
@@ -79,6 +82,10 @@ def _over_seeds(values: Iterable[float], digits: int = 4) -> str:
     return score({"value": statistics.mean(values), **spread}, "value", digits)
 
 
+def _seeds(name: str) -> list[Any]:
+    return [run for key, run in RUNS.items() if key.startswith(f"{name}-seed-")]
+
+
 _AT_MINIMUM = {"Fashion-MNIST": [name for name in RUNS if name.startswith("et-equilibrium-seed")]}
 
 
@@ -101,14 +108,11 @@ def at_minimum_by_steps() -> Rows:
 
 @table("Score", "Held-out classes", "MNIST")
 def novelty() -> Rows:
-    found = RUNS["et-novelty"]["study"]["out_of_distribution"]
-    names = {"energy": "Final energy", "completion_error": "Completion error"}
-    for name, label in (names | {name: f"Error of `{name}`" for name in _UNTRAINED}).items():
-        yield label, *(score(found[source], f"{name}_auc") for source in ("held_out_classes", "other_data"))
-
-
-def _seeds(name: str) -> list[Any]:
-    return [run for key, run in RUNS.items() if key.startswith(f"{name}-seed-")]
+    found = [run["study"]["out_of_distribution"] for run in _seeds("et-novelty")]
+    sources = [[one[source] for one in found] for source in ("held_out_classes", "other_data")]
+    for name, label in {"energy": "Final energy", "completion_error": "Completion error"}.items():
+        yield label, *(_over_seeds((one[f"{name}_auc"] for one in seeds), 3) for seeds in sources)
+    yield from ([f"Error of `{name}`", *(score(seeds[0], f"{name}_auc") for seeds in sources)] for name in _UNTRAINED)
 
 
 @table("`model.attention`", "Masked MSE", "On validation data", "Test images of 3,000 whose energy rose")
@@ -184,17 +188,19 @@ def text() -> Rows:
             yield "" if method else _label(run), _label(method), score(of(run, method), "bits_per_char")
 
 
-@table("", "MUTAG", "PROTEINS", "ENZYMES", "NCI1")
+@table("", "MUTAG", "PROTEINS")
 def graphs() -> Rows:
-    for method in ("", "gin", "majority"):
-        yield _label(method), *(score(of(f"et-{name}", method)) for name in ("mutag", "proteins", "enzymes", "nci1"))
-    yield "Energy Transformer, published", "0.966", "", "0.998"
+    sets = ("mutag", "proteins")
+    for kind, label in {"et": "Energy Transformer", "gin": "`gin`"}.items():
+        yield label, *(score(RUNS[f"{kind}-{name}"]["nested"]) for name in sets)
+    yield "`majority`", *(score(_cells(f"et-{name}")[0]["baselines"]["majority"]) for name in sets)
+    yield "Energy Transformer, published", "0.966"
 
 
 @table("Data", "Model", "AUC", "Average precision", "Macro-F1")
 def anomalies() -> Rows:
-    labels = {"tolokers": "Tolokers", "amazon": "Amazon, 40% training", "amazon-1": "Amazon, `--train-share 0.01`"}
-    for run, label in (labels | {"reddit": "Reddit, 40% training"}).items():
+    labels = {"tolokers": "Tolokers", "amazon": "Amazon, 40% training", "reddit": "Reddit, 40% training"}
+    for run, label in labels.items():
         for method in ("", "gcn", "mlp"):
             scores = (score(of(run, method), name) for name in ("auc", "average_precision", "macro_f1"))
             yield "" if method else label, _label(method), *scores
@@ -214,41 +220,45 @@ def capacity() -> Rows:
     yield "Overlap with the pattern", *(f"{overlap:.3f}" for overlap in RUNS["capacity"]["overlap"].values())
 
 
-@table("Model", "Triangle", "CIFAR-10", "Sort-of-CLEVR", "Nearest", "Farthest", "Count")
-def ait() -> Rows:
-    runs = ("ait-triangle", "ait-cifar10", "ait-sort-of-clevr")
-    for method in ("", "vit", "coordination", "blind"):
-        found = [RUNS[run]["baselines"].get(method, {}) if method else of(run) for run in runs]
-        subtypes = (score(found[-1], name) for name in ("nearest", "farthest", "count"))
-        yield _label(method, "AiT, frozen"), *map(score, found), *subtypes
-        if not method:
-            yield "AiT, still writing", *(score(RUNS[run]["study"]["writing"]) for run in runs)
-    yield "AiT-Base, published", "0.9964", "0.8544", "0.8003"
-    yield "ViT-Base, published", "0.9963", "0.8382"
-
-
-@table("Write", "Accuracy", "Effective rank of the slots", "A read's size against its token's")
+@table(
+    "Write", "Accuracy", "With the memory frozen", "Effective rank of the slots", "A read's size against its token's"
+)
 def ait_control() -> Rows:
     labels = {"": "The default", "collapsing": "Trained, but the slots are not kept apart", "published": "As published"}
     for method, label in (labels | {"no_memory": "No memory"}).items():
         scores = of("ait-pairs", method)
-        yield label, score(scores), score(scores, "slot_rank", 1), score(scores, "read_size", 2)
+        yield label, score(scores), score(scores, "frozen_accuracy"), *_memory(scores)
 
 
-@table("Model", "Accuracy", "Parameters")
+def _memory(scores: Mapping[str, float]) -> list[str]:
+    return [score(scores, "slot_rank", 1), score(scores, "read_size", 2)]
+
+
+@table("Model", "Three seeds", "Five further seeds", "Still writing in the test", "Effective rank", "A read's size")
+def ait_triangle() -> Rows:
+    labels = {"": "AiT", "-published": "AiT, published write", "-no-self-attention": "AiT, `no-self-attention`"}
+    for name, label in labels.items():
+        run, further = RUNS[f"ait-triangle{name}"], "" if name else score(of("ait-triangle-more"))
+        yield label, score(run["test"]), further, score(run["study"]["writing"]), *_memory(run["study"]["memory"])
+    yield "`vit`", score(of("ait-triangle", "vit")), score(of("ait-triangle-more", "vit"))
+    yield "AiT-Base and ViT-Base, published", "0.9964, 0.9963"
+
+
+@table("Model", "Parameters", "Chosen rate", "Accuracy", "After 300 steps on 4,000 images")
 def ait_baselines() -> Rows:
-    run = RUNS["ait-latents"]
-    yield "AiT", score(run["test"]), f"{run['parameters']:,}"
-    for name, costs in run["baseline_costs"].items():
-        yield _label(name), score(run["baselines"][name]), f"{costs['parameters']:,}"
+    def best(sweep: str, name: str = "") -> list[str]:
+        """The cells of the learning rate that validation prefers for the sweep's model, or for one of its baselines."""
+        runs = RUNS[sweep]["runs"]
+        validation = {key: run["baseline_validation"][name] if name else run["validation"] for key, run in runs.items()}
+        run = runs[chosen := max(runs, key=lambda key: validation[key]["accuracy"])]
+        costs, scores = (run["baseline_costs"][name], run["baselines"][name]) if name else (run, run["test"])
+        return [f"{costs['parameters']:,}", chosen.partition("=")[2], score(scores)]
 
-
-@table("Change", "Triangle", "Published: the mean over three data sets")
-def ait_ablations() -> Rows:
-    published = {"reset-memory": "0.791", "no-balance": "0.787", "no-hopfield": "0.785", "no-memory": "0.774"}
-    published |= {"no-self-attention": "0.733", "no-bottleneck": "0.728", "write-gradient": ""}
-    yield "None", score(of("ait-triangle")), "0.797"
-    yield from ((_label(name), score(of(f"ait-triangle-{name}")), figure) for name, figure in published.items())
+    yield "AiT", *best("ait-cifar10"), score(of("ait-latents"))
+    for name in ("vit", "coordination", "perceiver", "set-transformer", "luna"):
+        cells = best("ait-coordination") if name == "coordination" else best("ait-cifar10", name)
+        yield _label(name), *cells, score(of("ait-latents", name))
+    yield "AiT-Base and ViT-Base, published", "", "", "0.8544, 0.8382"
 
 
 @table("Examples", "200", "500", "1,000", "2,500")
@@ -307,14 +317,28 @@ def auxiliary_losses() -> Rows:
             run = RUNS[f"{task}-{losses}"]
             unfamiliar = score(run["study"]["unfamiliar_objects"], "compositional")
             yield _label(task) if losses == "none" else "", losses, score(run["test"]), unfamiliar, figure
-    run = RUNS["rmts-longer"]
-    yield "", "both, deeper and longer", score(run["test"]), score(run["study"]["unfamiliar_objects"], "compositional")
+
+
+@table("Input, and start", "Losses", "Half of the training pairs are the same", "0.7 of them are", "Its compositional")
+def matching_steps() -> Rows:
+    for label, losses, balanced, unbalanced in (
+        ("The true attributes, for an MLP", "none", "attributes-balanced", "attributes"),
+        ("One clean token for each object", "both", "tokens-balanced", "tokens"),
+        ("Pixels", "both", "balanced", "both"),
+        ("Pixels, from a model of `same-different`", "both", "transfer", ""),
+        ("Pixels, from DINOv2", "none", "dinov2", "dinov2-unbalanced"),
+        ("", "both", "", "dinov2-both"),
+    ):
+        tests = (score(of(f"rmts-{name}")) if name else "" for name in (balanced, unbalanced))
+        unfamiliar = RUNS[f"rmts-{unbalanced}"]["study"]["unfamiliar_objects"] if unbalanced else {}
+        yield label, losses, *tests, score(unfamiliar, "compositional")
 
 
 @table("Model", "Test", "Compositional", "After layer or step", "Relation read", "Shape swapped", "Colour swapped")
 def stages() -> Rows:
-    for name, label in {"dinov2": "DINOv2", "et": "Energy Transformer"}.items():
-        run = RUNS[f"same-different-{name}"]
+    labels = {"same-different-dinov2": "DINOv2", "same-different-et": "Energy Transformer"}
+    for name, label in (labels | {"rmts-both": "The ViT of `rmts`"}).items():
+        run = RUNS[name]
         found, first = run["analysis"], [label, score(run["test"])]
         first.append(score(run["study"]["unfamiliar_objects"], "compositional"))
         for at, layer in enumerate(found["layers"]):
@@ -323,19 +347,34 @@ def stages() -> Rows:
             yield *([""] * 3 if at else first), layer, score(found["probes"][at], digits=2), *cells
 
 
-@table("Data", "Penalty", "`base`", "`control`", "Treated", "`swapped`")
+@table("Treatment", "Planted fault", "Pets", "Pets, cut along patches")
 def doctor() -> Rows:
-    penalties = {"planted": ("Planted fault", "The default"), "planted-weighted": ("", "Weighted attention")}
-    penalties |= {"cifar10": ("CIFAR-10", "Units"), "pets": ("Three breeds of pets", "Weighted attention, then units")}
-    for name, labels in penalties.items():
-        swapped = score(RUNS[f"doctor-{name}"]["baselines"].get("swapped", {}))
-        yield *labels, *(score(of(f"doctor-{name}", method)) for method in ("base", "control", "")), swapped
-    yield "CIFAR-10, ViT-Tiny, published", "", "0.8217", "0.8222", "0.8300"
+    defaults = ("doctor-planted", "doctor-pets", "doctor-patches-penalty")
+    controls = [RUNS[name] for name in RUNS if name.startswith("doctor-pets-control")]
+    yield "`base`", *(score(of(run, "base")) for run in defaults)
+    yield "`control`", *(score(of(run, "control")) for run in defaults)
+    yield "`control` at its two other rates", "", ", ".join(score(run["test"]) for run in controls)
+    yield "The paper's penalty on â, alone", score(of("doctor-planted-weighted"))
+    yield "Our penalty alone", *(score(of(f"doctor-{name}-penalty")) for name in ("planted", "pets", "patches"))
+    yield "`swapped`: the swap alone", *(score(of(run, "swapped")) for run in defaults)
+    yield "**The default**: our penalty and the swap", *(score(of(run)) for run in defaults[:2])
+    yield "Trained without the fault", "", score(of("doctor-pets-untied"))
+
+
+@table("CIFAR-10", "`base`", "`control`", "Treated")
+def doctor_units() -> Rows:
+    yield "Our ViT", *(score(of("doctor-cifar10", method)) for method in ("base", "control", ""))
+    yield "ViT-Tiny, published", "0.8217", "0.8222", "0.8300"
 
 
 @table("Background share, planted fault", "Layer 0", "Layer 1")
 def background() -> Rows:
-    for name, label in {"-base": "`base`", "-control": "`control`", "": "Treated"}.items():
+    for name, label in {
+        "-base": "`base`",
+        "-control": "`control`",
+        "-penalty": "Our penalty alone",
+        "": "The default",
+    }.items():
         found = RUNS[f"doctor-planted{name}"]["diagnosis"]
         pairs = zip(found["background_share_held_out"], found["background_share_held_out_std"], strict=True)
         yield label, *(f"{mean:.2f} ± {spread:.2f}" for mean, spread in pairs)

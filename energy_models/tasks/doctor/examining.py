@@ -81,6 +81,8 @@ def diagnose(
 def treat(run: Run | Path, data: Any = None, *, out: Path, **settings: Any) -> Run:
     """Train a model of `classify` further with Transformer Doctor's penalties, and a control without them.
 
+    With masks the treatment also swaps the masked images' backgrounds, unless `swap_backgrounds=False`.
+
     Args:
         run: A finished run, or its folder. It is not changed.
         data: The run's own data, if it has moved or was passed from Python.
