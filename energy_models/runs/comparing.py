@@ -221,11 +221,11 @@ class Comparison:
 
         It is empty unless there is a choice, and the groups have the same folds, each with its own test part.
         """
-        folds = [group.folds for group in self.ranked]
-        if len(folds) < 2 or any(theirs.keys() != folds[0].keys() for theirs in folds):
+        folds, main = [group.folds for group in self.ranked], self.main
+        if main is None or len(folds) < 2 or any(theirs.keys() != folds[0].keys() for theirs in folds):
             return []
         best = min if (self.ranking or "").startswith("-") else max
-        return [best((theirs[key] for theirs in folds), key=lambda it: it[0][self.main])[1] for key in folds[0]]
+        return [best((theirs[key] for theirs in folds), key=lambda it: it[0][main])[1] for key in folds[0]]
 
     def nested_spread(self, score: str) -> Spread | None:
         """Of a test score such as "accuracy", over the folds of `nested`."""

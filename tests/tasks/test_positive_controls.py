@@ -103,7 +103,8 @@ def test_the_default_treatment_cures_a_planted_fault_and_so_does_its_penalty_alo
     (fold,) = base.split(data)
     facts, task = base.describe(data, fold), dataclasses.replace(Treat.after(base, "run"), masks="masks")
     masked = MaskedExamples(fold.train, fold.train, lambda: dict(enumerate(masks[:40])), task.masked_share)
-    tasks = task.rivals()["control"], task, dataclasses.replace(task, swap_backgrounds=False)
+    alone = dataclasses.replace(task, swap_backgrounds=False, attention_weight=100)  # its best weight without a swap
+    tasks = task.rivals()["control"], task, alone
     trainers = [trainer_of(one, Fold(masked, fold.validation, None), facts) for one in tasks]
     start, _ = finish(trainers[0])
     control, *treated = (finish(trainer, start)[1]["validation_accuracy"] for trainer in trainers)
