@@ -63,7 +63,7 @@ def cifar_completion() -> Rows:
         return [score(scores, "masked_mse", 4), score(scores, "psnr", 2)]
 
     vits = [f"vit-cifar10-equal-{what}" for what in ("parameters", "flops")]
-    for name in ("et-cifar10", *vits, *(f"et-cifar10-no-{part}" for part in ("attention", "memories", "key-term"))):
+    for name in ("et-cifar10", *vits):
         run = RUNS[name]
         costs = f"{run['parameters']:,}", f"{run['flops'] / 1e6:.1f}", f"{1e3 * run['timing']['seconds_per_step']:.0f}"
         yield _label(name), *errors(run["test"]), score(run["study"]["linear_probe"]), *costs
@@ -73,7 +73,7 @@ def cifar_completion() -> Rows:
 @table("Steps", "2", "4", "8", "32")
 def cifar_by_steps() -> Rows:
     errors = RUNS["et-cifar10"]["study"]["by_steps"]["masked_mse"]
-    yield "Masked MSE", *(f"{errors[steps]:.4f}" for steps in ("2", "4", "8", "32"))
+    yield "Masked MSE", *(f"{errors[steps]:.4f}" for steps in (2, 4, 8, 32))
 
 
 def _over_seeds(values: Iterable[float], digits: int = 4) -> str:
@@ -261,15 +261,16 @@ def ait_baselines() -> Rows:
     yield "AiT-Base and ViT-Base, published", "", "", "0.8544, 0.8382"
 
 
-@table("Examples", "200", "500", "1,000", "2,500")
+@table("Examples", "200", "500")
 def sorting() -> Rows:
-    yield from _curve("sort-curve", {})
+    for model, method in {"abstractor": "", "transformer": "transformer"}.items():
+        yield _label(model), score(RUNS["sort-curve"]["curve"][model]["200"]), score(of("sort", method))
     yield "`transformer`, five times the updates", "", score(of("sort-transformer-longer"))
     yield from (
         (f"`{model}`, after transfer", score(at["200"])) for model, at in RUNS["sort-transfer"]["curve"].items()
     )
-    yield "Abstractor, published", "0.206", "0.993", "0.999", "1.000"
-    yield "Transformer, published", "0", "0", "0", "0.982"
+    yield "Abstractor, published", "0.206", "0.993"
+    yield "Transformer, published", "0", "0"
 
 
 @table("Deviation of the noise", "0.1", "0.2", "0.4")
@@ -299,10 +300,7 @@ def mathematics() -> Rows:
 
 @table("`--model.steps`", "Order", "Sorting")
 def further_steps() -> Rows:
-    yield (
-        "1, as in the paper",
-        *(score(RUNS[f"{task}-curve"]["curve"]["abstractor"]["500"]) for task in ("order", "sort")),
-    )
+    yield "1, as in the paper", score(RUNS["order-curve"]["curve"]["abstractor"]["500"]), score(of("sort"))
     yield "3", score(of("order-3-steps")), score(of("sort-3-steps"))
 
 
