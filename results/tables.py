@@ -228,6 +228,8 @@ def ait_control() -> Rows:
     for method, label in (labels | {"no_memory": "No memory"}).items():
         scores = of("ait-pairs", method)
         yield label, score(scores), score(scores, "frozen_accuracy"), *_memory(scores)
+    scores = of("ait-pairs-more")
+    yield "The default, eight further seeds", score(scores), score(scores, "frozen_accuracy"), *_memory(scores)
 
 
 def _memory(scores: Mapping[str, float]) -> list[str]:

@@ -48,7 +48,7 @@ def test_match_to_sample_is_learned_from_clean_tokens():
 
 @pytest.mark.slow
 def test_only_the_memory_carries_values_between_examples():
-    task = runpy.run_path(TRAIN / "workspace_control.py")["Pairs"](steps=800, eval_every=800, seeds=1)
+    task = runpy.run_path(TRAIN / "workspace_control.py")["Pairs"](eval_every=1500, seeds=1)
     with_memory, without = (finish(trainer_of(one))[1] for one in (task, task.rivals()["no_memory"]))
     assert with_memory["validation_accuracy"] > 0.7  # one vector for all tokens could carry one of the two values
     assert with_memory["slot_rank"] > task.model.slots / 3
