@@ -41,7 +41,11 @@ def address(page, tmp_path):
     finally:
         page.goto("about:blank")
         server.terminate()  # it stops its kernels first
-        server.wait()
+        try:
+            server.wait(timeout=20)
+        except subprocess.TimeoutExpired:  # it can hang if a kernel was still starting
+            server.kill()
+            server.wait()
 
 
 def command(page, name):
