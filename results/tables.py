@@ -86,20 +86,21 @@ def _seeds(name: str) -> list[Any]:
     return [run for key, run in RUNS.items() if key.startswith(f"{name}-seed-")]
 
 
-_AT_MINIMUM = {"Fashion-MNIST": [name for name in RUNS if name.startswith("et-equilibrium-seed")]}
+_AT_MINIMUM = {"Fashion-MNIST": _seeds("et-equilibrium")}
 
 
 @table("Masked MSE", "Seeds", "`et-equilibrium`", "`linear_gaussian`", "Rises")
 def at_minimum() -> Rows:
-    for data, names in _AT_MINIMUM.items():
-        errors, rises = (of(name)["masked_mse"] for name in names), sum(RUNS[name]["descent"]["rose"] for name in names)
-        yield data, len(names), _over_seeds(errors), score(of(names[0], "linear_gaussian"), "masked_mse", 4), rises
+    for data, runs in _AT_MINIMUM.items():
+        errors, rises = (run["test"]["masked_mse"] for run in runs), sum(run["descent"]["rose"] for run in runs)
+        gaussian = score(runs[0]["baselines"]["linear_gaussian"], "masked_mse", 4)
+        yield data, len(runs), _over_seeds(errors), gaussian, rises
 
 
 @table("Masked MSE after steps", "2", "8", "16", "64", "512")
 def at_minimum_by_steps() -> Rows:
-    for data, names in _AT_MINIMUM.items():
-        studies = [RUNS[name]["study"]["convergence"] for name in names]
+    for data, runs in _AT_MINIMUM.items():
+        studies = [run["study"]["convergence"] for run in runs]
         places = [studies[0]["steps"].index(steps) for steps in (2, 8, 16, 64, 512)]
         alone = studies[0]["others"]["the Gaussian term alone"]
         yield f"{data}: the whole energy", *(_over_seeds(study["score"][i] for study in studies) for i in places)
