@@ -38,6 +38,8 @@ def open_images(
     size: int | pixels.Size | None = None,
     channels: int | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
+    ignore_columns: Sequence[str] = (),
     plain_folders: bool = False,
     encoding: str = UTF8,
 ) -> Dataset:
@@ -50,6 +52,9 @@ def open_images(
             images of one size keep it, and those of mixed sizes become 64 × 64.
         channels: 1 or 3. By default 1 if the images are all grey.
         label_column: In Parquet, or in a table beside the images. By default, one with a usual name.
+        group_column: Likewise, the column that names each image's group, such as its patient. A group stays in
+            one split.
+        ignore_columns: Columns that are neither the label, the split nor the group.
         plain_folders: Read no table, and take the first level of folders for the classes, or for splits if they
             have the usual names.
         encoding: Of tables and lists of names.
@@ -58,7 +63,16 @@ def open_images(
         InputError: Naming the file that cannot be used. Reading an example can raise it too.
     """
     name, sides = os.fspath(source), pixels.checked_size(size, channels)
-    options = Options("images", encoding, label_column, size=sides, channels=channels, plain_folders=plain_folders)
+    options = Options(
+        "images",
+        encoding,
+        label_column,
+        ignore_columns,
+        size=sides,
+        channels=channels,
+        plain_folders=plain_folders,
+        group_column=group_column,
+    )
     with decoding(name, encoding):
         return _open(name, options) or _refuse(name, f"holds no images, or is damaged. A source is {IMAGES}")
 
@@ -74,6 +88,7 @@ def open_bags(
     *,
     bag_column: str | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
     ignore_columns: Sequence[str] = (),
     keep_columns: Sequence[str] = (),
     positive: str | None = None,
@@ -85,6 +100,7 @@ def open_bags(
         source: A `.mat` file in the PRTools layout, or a table with a header and a row for each instance.
         bag_column: The column that names each row's bag. By default, one with a usual name such as "bag".
         label_column: Likewise, such as "label".
+        group_column: The column that names each bag's group, such as its patient. A group stays in one fold.
         ignore_columns: Columns that are not features.
         keep_columns: Columns that are features, though they look like a copy of the label or an identifier.
         positive: The label of the positive class, where the two labels do not tell.
@@ -93,13 +109,15 @@ def open_bags(
     Raises:
         InputError: Naming the file and, in a table, the line and the value.
     """
-    return open_as(source, Options("bags", encoding, label_column, ignore_columns, keep_columns, positive, bag_column))
+    columns = label_column, ignore_columns, keep_columns
+    return open_as(source, Options("bags", encoding, *columns, positive, bag_column, group_column=group_column))
 
 
 def open_graphs(
     source: Path,
     *,
     label_column: str | None = None,
+    group_column: str | None = None,
     ignore_columns: Sequence[str] = (),
     keep_columns: Sequence[str] = (),
     encoding: str = UTF8,
@@ -109,7 +127,8 @@ def open_graphs(
     `source` is a folder or archive in the TU format or of tables, one of its files, or an .npz file. The other
     arguments are as for `open_bags`.
     """
-    return open_as(source, Options("graphs", encoding, label_column, ignore_columns, keep_columns))
+    columns = label_column, ignore_columns, keep_columns
+    return open_as(source, Options("graphs", encoding, *columns, group_column=group_column))
 
 
 def open_network(
@@ -117,6 +136,7 @@ def open_network(
     *,
     positive: str | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
     ignore_columns: Sequence[str] = (),
     keep_columns: Sequence[str] = (),
     encoding: str = UTF8,
@@ -126,7 +146,8 @@ def open_network(
     `source` is a .mat or .npz file, a folder or archive of tables, or one of those tables. `positive` is the label of
     an anomaly, where the labels do not tell; all others are then normal. The other arguments are as for `open_bags`.
     """
-    return open_as(source, Options("network", encoding, label_column, ignore_columns, keep_columns, positive))
+    columns = label_column, ignore_columns, keep_columns
+    return open_as(source, Options("network", encoding, *columns, positive, group_column=group_column))
 
 
 def open_as(source: Path, options: Options) -> Dataset:

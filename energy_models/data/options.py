@@ -1,7 +1,9 @@
 """What a caller asks of a reader."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from energy_models.data.text import UTF8
 from energy_models.errors import InputError
@@ -12,6 +14,17 @@ READERS = {
     "graphs": "a set of graphs with a label each (for open_graphs and et-graphs)",
     "network": "one network with a label for each node (for open_network and et-anomaly)",
 }
+_FORMER = contextvars.ContextVar("whether data is read for a run of format 1 or 2", default=False)
+
+
+@contextlib.contextmanager
+def reading_formerly(former: bool = True) -> Iterator[None]:
+    """Inside, `Options.former` is set, also for the readers that a user's own task calls."""
+    token = _FORMER.set(former)
+    try:
+        yield
+    finally:
+        _FORMER.reset(token)
 
 
 class NoColumns(InputError):
@@ -33,6 +46,8 @@ class Options:
     size: tuple[int, int] | None = None
     channels: int | None = None
     plain_folders: bool = False
+    group_column: str | None = None
+    former: bool = dataclasses.field(default_factory=_FORMER.get)  # read as for the runs of formats 1 and 2
 
     def __post_init__(self) -> None:
         for name in ("ignore_columns", "keep_columns"):
@@ -46,6 +61,6 @@ class Options:
             raise InputError(f"{name}: is {READERS[found]}, not {READERS[self.kind]}. {reason}".strip())
 
     def check_no_columns(self, name: str) -> None:
-        for setting in ("bag_column", "label_column", "ignore_columns", "keep_columns"):
+        for setting in ("bag_column", "label_column", "group_column", "ignore_columns", "keep_columns"):
             if getattr(self, setting):
                 raise NoColumns(f"{name}: has no named columns; --{setting.replace('_', '-')} is for tables.")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, Shaped
 
 from energy_models.errors import InputError
 
@@ -109,6 +109,9 @@ class Dataset:
         shape: Of one example: (H, W, C) for images, (N, D) for tokens, (largest, F) for bags.
         digest: Identifies the stored content, wherever it lies and however it is packed.
         totals: Further counts for the summary, such as a graph's nodes and edges.
+        groups: For each split, the name of each example's group, such as its patient, or "" for none. A split that is
+            drawn keeps a group together. Empty if the data has no groups.
+        unused: A sentence for each thing that the reader found and did not use.
     """
 
     kind: str
@@ -117,6 +120,8 @@ class Dataset:
     shape: tuple[int, ...]
     digest: str
     totals: dict[str, int] = dataclasses.field(default_factory=dict)
+    groups: dict[str, Shaped[np.ndarray, " examples"]] = dataclasses.field(default_factory=dict, repr=False)
+    unused: tuple[str, ...] = ()
 
     def summary(self) -> dict[str, Any]:
         """The data set's description, ready for JSON."""
