@@ -3,18 +3,20 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
 from energy_models.data.numerals import MISSING, number, spelled
+from energy_models.data.options import is_former
 from energy_models.errors import InputError
 
 Where = Callable[[int], str]  # a row's place in its file, for messages
 
 MAX_CLASS_NUMBER = 100_000  # larger labels are identifiers, not positions in a list of classes
 MAX_FRACTIONAL_CLASSES = 20
+WORDS_OR_MISSING = frozenset({"na", "null", "nan"})  # North America, a hypothesis, a bread
 UNLABELLED = MISSING | {"unknown", "unlabelled", "unlabeled"}
 NEGATIVE_WORDS = frozenset({"false", "f", "no", "n", "negative", "neg", "-", "absent"})
 POSITIVE_WORDS = frozenset({"true", "t", "yes", "y", "positive", "pos", "p", "+", "present"})
@@ -48,10 +50,30 @@ class Coded:
 
     def in_order(self) -> "Coded":
         """Numbers by value and in one spelling, then words by alphabet, so that the order of rows does not matter."""
-        same = self.renamed([spelled(text) for text in self.texts])
-        texts = sorted(same.texts, key=lambda text: (value if np.isfinite(value := number(text)) else np.inf, text))
+        return self.renamed([spelled(text) for text in self.texts]).sorted()
+
+    def sorted(self) -> "Coded":
+        texts = sorted(self.texts, key=lambda text: (value if np.isfinite(value := number(text)) else np.inf, text))
         place = {text: code for code, text in enumerate(texts)}
-        return Coded(texts, np.array([place[text] for text in same.texts], np.int64)[same.codes])
+        return Coded(texts, np.array([place[text] for text in self.texts], np.int64)[self.codes])
+
+    def as_labels(self) -> "Coded":
+        """Labels as they are written, in order, and "" for a missing one.
+
+        Among numbers, NA is missing. Among words it is a word. pandas writes whole numbers as 1.0 beside a gap.
+        """
+        if is_former():
+            return self.in_order().merged()
+        given = [text for text in self.texts if text.casefold() not in MISSING]
+        are_numbers = all(np.isfinite(number(text)) or text.casefold() in ("true", "false") for text in given)
+        is_whole = are_numbers and not any(number(text) % 1 > 0 for text in given)
+
+        def written(text: str) -> str:
+            if text.casefold() in MISSING:
+                return text if text.casefold() in WORDS_OR_MISSING and text != "NaN" and not are_numbers else ""
+            return spelled(text) if is_whole and not text.removeprefix("-").isdigit() else text
+
+        return self.renamed(list(map(written, self.texts))).sorted()
 
     def merged(self) -> "Coded":
         """With one spelling for "Yes" and "yes"."""
@@ -91,11 +113,36 @@ def lookalikes(texts: Sequence[str]) -> tuple[str, str] | None:
     return None
 
 
+def check_spelling(classes: Sequence[str], name: str, advice: str = "") -> None:
+    """Refuses "Cat" beside "cat". Single letters are classes of their own, as in handwriting."""
+    if pair := lookalikes([text for text in classes if len(text) > 1]):
+        raise InputError(f"{name}: are {pair[0]!r} and {pair[1]!r} one class? Spell them alike, or apart.{advice}")
+
+
+def spellings(classes: Mapping[str, Collection[str]]) -> dict[tuple[str, str], str]:
+    """Given each split's classes, the training split's name for those that another split spells otherwise.
+
+    That is "Cat" for "cat", or "1" for "01", where neither split has both.
+    """
+
+    def loose(text: str) -> str:
+        return text.lstrip("0") if text.isdigit() else plain(text)
+
+    known, found = dict[str, list[str]](), {}
+    for text in classes.get("train", ()):
+        known.setdefault(loose(text), []).append(text)
+    for split, own in classes.items():
+        for text in own:
+            if len(alike := known.get(loose(text), [])) == 1 and alike[0] not in own:
+                found[split, text] = alike[0]
+    return found
+
+
 def sorted_classes(labels: Coded, name: str, where: Where) -> Coded:
     """Any number of classes, in order."""
-    labels = labels.in_order().merged().complete(where, "label")
-    if pair := lookalikes(labels.texts):
-        raise InputError(f"{name}: are {pair[0]!r} and {pair[1]!r} one class? Spell them alike, or apart.")
+    if "" in (given := labels.as_labels()).texts or is_former():
+        labels.complete(where, "label")
+    check_spelling((labels := given).texts, name)
     if len(labels.texts) > MAX_FRACTIONAL_CLASSES and any(number(text) % 1 > 0 for text in labels.texts):
         raise InputError(f"{name}: its labels are {len(labels.texts):,} different real numbers, not classes.")
     return labels

@@ -27,6 +27,11 @@ def reading_formerly(former: bool = True) -> Iterator[None]:
         _FORMER.reset(token)
 
 
+def is_former() -> bool:
+    """`Options.former`, for code that is given no options."""
+    return _FORMER.get()
+
+
 class NoColumns(InputError):
     """Columns were named, and the source has no table."""
 

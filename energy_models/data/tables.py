@@ -1,6 +1,6 @@
 """The one reader of tables: delimited text as spreadsheets, pandas, R and people save it, xlsx and Parquet.
 
-pandas, openpyxl and PyArrow turn a file into cells of text. This module finds the table among them.
+pandas, openpyxl and PyArrow turn a file into cells. This module finds the table among them.
 """
 
 import collections
@@ -11,23 +11,23 @@ import itertools
 import json
 import re
 import unicodedata
-import warnings
-import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from energy_models.data import limits
+from energy_models.data import limits, workbooks
 from energy_models.data.labels import Coded
 from energy_models.data.numerals import parse_columns, parse_number
+from energy_models.data.options import is_former
 from energy_models.data.text import decode, visible
 from energy_models.errors import InputError
 
 DELIMITERS = ",;\t|"
 HEAD_BYTES = 1 << 16
 SAMPLED_ROWS = 60
+BYTES = "<bytes>"  # stands for a cell of Parquet that holds a file, such as a mask
 PARQUET, WORKBOOK, OLD_WORKBOOK = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
@@ -40,6 +40,8 @@ class Table:
         lengths: How many cells each row had in the file. Any further ones are empty.
         delimiter: Empty for xlsx and Parquet.
         header: Empty as a file is read, until `with_header` finds it.
+        stored: Parquet's numbers as it stores them, and NaN for any other cell.
+        has_names: The format names its columns, so the first row is the header and every other row is data.
     """
 
     name: str
@@ -48,6 +50,8 @@ class Table:
     lengths: Int[np.ndarray, " rows"]
     delimiter: str = ""
     header: Sequence[str] = ()
+    stored: Float[np.ndarray, "rows columns"] | None = None
+    has_names: bool = False
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -73,18 +77,31 @@ class Table:
         import pandas as pd
 
         codes, texts = pd.factorize(self.cells[:, column])
-        return Coded(texts.tolist(), codes)
+        cells = Coded(texts.tolist(), codes)
+        if not (is_former() or workbooks.ERRORS.isdisjoint(cells.texts)):
+            row = int(np.isin(self.cells[:, column], list(workbooks.ERRORS)).argmax())
+            raise InputError(f"{self.where(row, column)}: {workbooks.fault(self.cells[row, column])}")
+        return cells
 
     def numbers(self, columns: Sequence[int], advice: str = "") -> Float[np.ndarray, "rows columns"]:
         """Finite numbers. `advice` ends the message about a cell that is none."""
         usual = "" if self.delimiter == ";" else "."  # spreadsheets write semicolons where the comma marks decimals
-        return parse_columns(self.cells[:, columns], usual, lambda row, at: self.where(row, columns[at]), advice)
+        values = np.full((len(self), len(columns)), np.nan) if self.stored is None else self.stored[:, columns]
+        is_text = ~np.isfinite(values).all(axis=0)
+        texts = np.array(columns, int)[is_text].tolist()
+        values[:, is_text] = parse_columns(
+            self.cells[:, texts], usual, lambda row, at: self.where(row, texts[at]), advice
+        )
+        return values
 
     def rows(self, kept: Any) -> "Table":
-        return dataclasses.replace(self, cells=self.cells[kept], lines=self.lines[kept], lengths=self.lengths[kept])
+        arrays = {name: getattr(self, name) for name in ("cells", "lines", "lengths", "stored")}
+        return dataclasses.replace(self, **{name: it[kept] for name, it in arrays.items() if it is not None})
 
     def with_header(self, expected: Collection[str] = ()) -> "Table":
         """The table below any titles. The header is the first row with the most `expected` names, and mostly filled."""
+        if self.has_names and len(self) > 1:
+            return self.rows(slice(1, None)).named(self.cells[0].tolist())
         sample, keys = [list(filter(None, cells)) for cells in self.cells[:SAMPLED_ROWS]], set(map(key, expected))
         usual = collections.Counter(map(len, reversed(sample))).most_common(1)[0][0]
         scores = [(len(keys.intersection(map(key, cells))), 2 * len(cells) > usual) for cells in sample]
@@ -111,7 +128,8 @@ class Table:
                 f"and the header names {len(header)} columns. Every column needs a name{quotes}."
             )
         kept = [column for column, title in enumerate(header) if title or self.cells[:, column].any()]
-        return dataclasses.replace(self, cells=self.cells[:, kept], header=[header[column] for column in kept])
+        stored = None if self.stored is None else self.stored[:, kept]
+        return dataclasses.replace(self, cells=self.cells[:, kept], header=[header[at] for at in kept], stored=stored)
 
 
 @functools.lru_cache(4096)
@@ -152,12 +170,14 @@ def read_sheets(content: bytes, name: str, encoding: str) -> list[Table]:
         if content.startswith(OLD_WORKBOOK) or (content.startswith(WORKBOOK) and b"xl/workbook.xml" not in content):
             raise InputError(f"{name}: is no xlsx workbook, or has a password. Save the sheet as xlsx or CSV.")
         if content.startswith(WORKBOOK):
-            sheets = list(_workbook(content, name))
+            found = workbooks.visible_sheets(content, name, functools.partial(_check_room, name))
+            sheets = [_from_columns(f"{name}, sheet {title}", itertools.zip_longest(*rows), 1) for title, rows in found]
         elif content.startswith(PARQUET):
             sheets = [_parquet(content, name)]
         else:
             text = visible(decode(content, name, encoding))
-            sheets = [_json_lines(text, name) if name.endswith(".jsonl") else _delimited(text, name)]
+            is_json = (name if is_former() else name.lower().removesuffix(".gz")).endswith(".jsonl")
+            sheets = [_json_lines(text, name) if is_json else _delimited(text, name)]
     if not (sheets := [sheet for sheet in map(_tidied, sheets) if len(sheet)]):
         raise InputError(f"{name}: the file is empty.")
     return sheets
@@ -166,7 +186,7 @@ def read_sheets(content: bytes, name: str, encoding: str) -> list[Table]:
 def _tidied(table: Table) -> Table:
     np.frompyfunc(str.strip, 1, 1)(table.cells, out=table.cells)
     filled = (table.cells != "").sum(axis=1)
-    for row in np.flatnonzero(filled == 1):
+    for row in () if table.has_names else np.flatnonzero(filled == 1):
         filled[row] = not table.cells[row, 0].startswith(("#", "```"))
     return table if filled.all() else table.rows(filled > 0)
 
@@ -225,41 +245,53 @@ def _from_columns(name: str, columns: Iterable[Iterable[Any]], first_line: int) 
     return Table(name, cells, np.arange(len(cells)) + first_line, np.full(len(cells), cells.shape[1]))
 
 
-def _workbook(content: bytes, name: str) -> Iterator[Table]:
-    import openpyxl
-
-    limits.check_size(name, sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).filelist), limits.GIB)
-    with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which do not matter here
-        sheets = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets
-    for sheet in sheets:
-        sheet.reset_dimensions()  # some programs write wrong ones
-        rows, width = [], 0
-        for row in sheet.values if sheet.sheet_state == "visible" else ():
-            rows.append(row)
-            _check_room(name, len(rows), width := max(width, len(row)))
-        yield _from_columns(f"{name}, sheet {sheet.title}", itertools.zip_longest(*rows), 1)
-
-
 def _parquet(content: bytes, name: str) -> Table:
     import pyarrow as pa
     import pyarrow.parquet
 
-    file, columns = pyarrow.parquet.ParquetFile(pa.BufferReader(content)), list[list[Any]]()
+    file = pyarrow.parquet.ParquetFile(pa.BufferReader(content))
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     parts = [group.column(at) for group in groups for at in range(group.num_columns)]
     limits.check_size(name, sum(part.total_uncompressed_size for part in parts), limits.GIB)
     limits.check_count(name, sum(part.num_values for part in parts), limits.MAX_TABLE_CELLS, "cells")
-    table = file.read().flatten()
+    table, titled = file.read().flatten(), list[tuple[str, Any]]()
     for title, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_nested(column.type):  # a vector of features
+        if _is_vector(column.type):
             vectors = itertools.zip_longest(*(vector or () for vector in column.to_pylist()))
-            columns += ([f"{title} {at + 1}", *values] for at, values in enumerate(vectors))
+            titled += ((f"{title} {at + 1}", pa.array(it, column.type.value_type)) for at, it in enumerate(vectors))
         else:
-            columns.append([title, *column.cast(pa.string()).to_pylist()])
-    return _from_columns(name, columns, 0)
+            titled.append((title, column))
+    found = _from_columns(name, ([title, *arrow_texts(column)] for title, column in titled), 0)
+    stored = np.full(found.cells.shape, np.nan)
+    for at, (_, column) in enumerate(titled):
+        if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+            stored[1:, at] = column.to_numpy(zero_copy_only=False)
+    return dataclasses.replace(found, stored=stored, has_names=True)
+
+
+def _is_vector(kind: Any) -> bool:
+    import pyarrow as pa
+
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return is_list and not pa.types.is_nested(kind.value_type)
+
+
+def arrow_texts(column: Any) -> list[str]:
+    """A column of PyArrow as cells. A missing value is empty."""
+    import pyarrow as pa
+
+    if pa.types.is_nested(column.type):
+        return [f"<{str(column.type).partition('<')[0]}>"] * len(column)
+    try:
+        texts = column.cast(pa.string()).to_pylist()
+    except pa.ArrowInvalid:
+        return [BYTES] * len(column)
+    missing = (None, "nan") if pa.types.is_floating(column.type) else (None,)
+    return ["" if text in missing else text for text in texts]
 
 
 def _json_lines(text: str, name: str) -> Table:
     rows = [json.loads(line) for line in text.split("\n") if line.strip()]
     titles = dict.fromkeys(title for row in rows for title in row)
-    return _from_columns(name, ([title, *(row.get(title) for row in rows)] for title in titles), 0)
+    table = _from_columns(name, ([title, *(row.get(title) for row in rows)] for title in titles), 0)
+    return dataclasses.replace(table, has_names=True)

@@ -2,12 +2,16 @@
 
 import csv
 import io
+import re
+import zipfile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
 from energy_models.data import limits
+from energy_models.data.options import reading_formerly
 from energy_models.data.tables import is_table, read_rows
 from energy_models.errors import InputError
 
@@ -122,3 +126,61 @@ def test_a_workbook_with_titles_and_notes(saved):
 def test_vectors_and_booleans_in_parquet_are_features():
     table = read_table(pd.DataFrame({"v": [[0.5, 1], [2, 3]], "on": [True, False]}).to_parquet(), "t")
     assert (table.header, table.numbers([0, 1, 2]).tolist()) == (["v 1", "v 2", "on"], [[0.5, 1, 1], [2, 3, 0]])
+
+
+def test_parquet_keeps_its_types_and_every_row():
+    frame = pd.DataFrame({"a": ["#1", "a"], "b": [None, "b"], "x": [np.nan, np.nan]})
+    assert read_table(frame.to_parquet(), "t").cells.tolist() == [["#1", "", ""], ["a", "b", ""]]
+    frame = pd.DataFrame({"x": np.float32([1.234, 0.1]), "comma": ["0,5", "1,5"]})
+    np.testing.assert_array_equal(read_table(frame.to_parquet(), "t").numbers([0, 1]).T, [frame.x, [0.5, 1.5]])
+
+
+def test_masks_and_matrices_in_parquet_are_named_and_spoil_no_other_column():
+    frame = pd.DataFrame({"x": [1], "mask": [{"bytes": b"\x89PNG"}], "boxes": [[[1, 2], [3, 4]]]})
+    table = read_table(frame.to_parquet(), "t")
+    assert table.numbers([0]).tolist() == [[1]]
+    for column, message in ((1, "'mask.bytes': '<bytes>'"), (2, "'boxes': '<list>'")):
+        with pytest.raises(InputError, match=message):
+            table.numbers([column])
+
+
+def workbook(rows, merged=(), stored=None):
+    """`stored` is the XML of the value that every formula gets."""
+    book, buffer, result = openpyxl.Workbook(), io.BytesIO(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    for span in merged:
+        book.active.merge_cells(span)
+    book.save(buffer)
+    with zipfile.ZipFile(buffer) as old, zipfile.ZipFile(result, "w") as new:
+        for name in old.namelist():
+            part = old.read(name)
+            new.writestr(name, re.sub(rb"><f>(.*?)</f><v ?(/>|></v>)", stored, part) if stored else part)
+    return result.getvalue()
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows():
+    rows = [["My pets"], ["file", "label"], ["a", "cat"], ["b"], [], ["c", "dog"], ["d"]]
+    content = workbook(rows, ["A1:B1", "B3:B5", "B6:B7"])
+    assert list(read_table(content, "t", ["file"]).cells[:, 1]) == ["cat", "cat", "dog", "dog"]
+    with reading_formerly():
+        assert list(read_table(content, "t", ["file"]).cells[:, 1]) == ["cat", "", "dog", ""]
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        (None, "a formula without its value"),
+        (rb"><f>\1</f><v>0</v>", "a formula without its value"),
+        (rb' t="e"><f>\1</f><v>#REF!</v>', "the error #REF!"),
+    ],
+)
+def test_a_formula_needs_its_value_only_in_a_column_that_is_read(stored, message):
+    rows = [["file", "label"], ["a", "dog"], ["b", '=LOWER("CAT")']]
+    table = read_table(workbook(rows, stored=stored), "t")
+    assert table.coded(0).texts == ["a", "b"]
+    with pytest.raises(InputError, match=f"row 3, column 'label': holds {message}"):
+        table.coded(1)
+    for value in ("cat", ""):
+        calculated = workbook(rows, stored=rb' t="str"><f>\1</f><v>%b</v>' % value.encode())
+        assert read_table(calculated, "t").coded(1).texts == ["dog", value]
