@@ -1,7 +1,6 @@
 """Files of arrays: NumPy's .npy and .npz, MNIST's IDX, and CIFAR's binary records. Large ones stay on disk."""
 
 import dataclasses
-import logging
 import math
 import re
 import struct
@@ -36,8 +35,6 @@ CIFARS = {
     "cifar-10": ((10,), r"(?i)(.*/)?(data_batch_\d+|test_batch)\.bin", "batches.meta.txt"),
     "cifar-100": ((20, 100), r"(?i)(.*/)?(train|test)\.bin", "fine_label_names.txt"),
 }
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,12 +126,13 @@ def open_npy_folder(files: Files, options: Options) -> Dataset | None:
                 raise InputError(f"{files.name}: has both images and tokens for {split}. Keep one.")
             labels = load_npy(files, named[split, "labels"]) if (split, "labels") in named else None
             found[split] = Split(files.describe(index), _npy(files.blob(index)), labels, CONTENTS[role])
+    unused = []
     if unread := keys.keys() - {index for (split, role), index in named.items() if split in found or role == "classes"}:
         listed = ", ".join(keys[index] for index in sorted(unread)[:10])
-        logger.warning("%s: left out: %s. Only names such as train_images or test_labels are read.", files.name, listed)
+        unused = [f"{files.name}: left out: {listed}. Only names such as train_images or test_labels are read."]
     with limits.reading(files.name, "list of class names"):
         names = as_text(load_npy(files, named["train", "classes"]).ravel()) if ("train", "classes") in named else ()
-    return array_dataset("arrays", found, tuple(map(str, names)), options)
+    return dataclasses.replace(array_dataset("arrays", found, tuple(map(str, names)), options), unused=tuple(unused))
 
 
 def _parse_key(key: str) -> tuple[str, str | None]:

@@ -36,6 +36,7 @@ class ArraySource(Batched):
     labels: Int[np.ndarray, " N"] | None
     content: Content
     shape: tuple[int, ...]
+    always_white: bool = False
 
     def __len__(self) -> int:
         return self.rows.shape[0]
@@ -50,7 +51,7 @@ class ArraySource(Batched):
 
     def _fitted(self, images: np.ndarray) -> np.ndarray:
         height, width, channels = self.shape
-        images = pixels.with_channels(_channels_last(images, self.name), channels)
+        images = pixels.with_channels(_channels_last(images, self.name), channels, self.always_white)
         if images.shape[1:] != self.shape:
             images = np.array([pixels.resized(image, (height, width)) for image in images], np.float32)
         return np.ascontiguousarray(images).reshape(-1, *self.shape)
@@ -80,7 +81,7 @@ def array_dataset(kind: str, found: dict[str, Split], class_names: tuple[str, ..
             digest.add(block.tobytes())
             if block.dtype != np.uint8:  # refuse bad values now, not in the middle of training
                 _as_floats(block, content, arrays.name, indices)
-        sources[split] = ArraySource(arrays.name, arrays.rows, labels.get(split), content, shape)
+        sources[split] = ArraySource(arrays.name, arrays.rows, labels.get(split), content, shape, options.former)
     return Dataset(kind, sources, classes, shape, digest.text())
 
 

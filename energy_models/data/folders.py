@@ -1,6 +1,5 @@
 """Folders and archives of image files: which files are examples, of which split and class."""
 
-import logging
 import posixpath
 import re
 from collections import defaultdict
@@ -10,8 +9,9 @@ import numpy as np
 
 from energy_models.data import digests, limits, pixels, splits
 from energy_models.data.files import Files, normalised, words
+from energy_models.data.labels import spellings
 from energy_models.data.options import Options
-from energy_models.data.records import EncodedImages, encoded_dataset
+from energy_models.data.records import EncodedImages, ListedImages, encoded_dataset
 from energy_models.data.source import Dataset
 from energy_models.data.text import readable
 from energy_models.errors import InputError
@@ -24,8 +24,6 @@ Paths = dict[str, list[str]]
 NEVER_IMAGES = (".xml", ".json")
 TO_PREDICT = {"pred", "predict", "prediction", "predictions"}
 PETS = re.compile(r"(.*/|)annotations/(?:trimaps/[^/]+|trainval\.txt)")
-
-logger = logging.getLogger(__name__)
 
 
 def find_images(files: Files) -> list[int]:
@@ -40,7 +38,9 @@ def find_images(files: Files) -> list[int]:
     return sorted(images, key=lambda index: normalised(files.paths[index]))
 
 
-def listed_dataset(kind: str, files: Files, listing: Listing, options: Options, names: Sequence[str] = ()) -> Dataset:
+def listed_dataset(
+    kind: str, files: Files, listing: Listing, options: Options, names: Sequence[str] = (), unused: Sequence[str] = ()
+) -> Dataset:
     """The classes are sorted by name, unless `names` has them."""
     classes = tuple(names or sorted({name for images in listing.values() for name in images.values() if name}))
     label_of, digest, found = {name: label for label, name in enumerate(classes)}, digests.Digest(), {}
@@ -50,7 +50,7 @@ def listed_dataset(kind: str, files: Files, listing: Listing, options: Options, 
             file, label = int(indices[index]), None if labels is None else int(labels[index])
             return files.describe(file), files.read(file, limits.MAX_IMAGE_BYTES), label
 
-        return EncodedImages(len(indices), read, [files.paths[file] for file in indices.tolist()])
+        return ListedImages(len(indices), read, [files.paths[file] for file in indices.tolist()], labels=labels)
 
     for split, images in splits.in_order(listing, files.name).items():
         indices, numbers = list(images), [label_of[name] for name in images.values() if name]
@@ -59,13 +59,14 @@ def listed_dataset(kind: str, files: Files, listing: Listing, options: Options, 
         digest.add(split, None if labels is None else labels.tobytes())
         digest.add(*(normalised(files.base_name(index)) for index in indices))
         digest.add([files.size(indices[at]) for at in digests.spread(len(indices), digests.SAMPLED_SIZES)])
-    return encoded_dataset(kind, found, classes, digest, options)
+    return encoded_dataset(kind, found, classes, digest, options, unused)
 
 
-def by_folders(files: Files, images: list[int], plain: bool) -> Listing:
+def by_folders(files: Files, images: list[int], plain: bool, unused: list[str]) -> Listing:
     """Reads `[wrapping folders/][split/][wrapping folders/][class/]image`, or `class/split/image`.
 
-    With `plain`, only the usual names make splits, and the next level holds the classes.
+    With `plain`, only the usual names make splits, and the next level holds the classes. What is left out is
+    named in `unused`.
     """
     # The rules run on the few folders, each as the names along its path, and not on the many images.
     parents = {index: files.paths[index].rpartition("/")[0] for index in images}
@@ -81,16 +82,16 @@ def by_folders(files: Files, images: list[int], plain: bool) -> Listing:
         if name in roles:
             below[roles[name]] |= inner
         elif TO_PREDICT.intersection(words(name)):
-            logger.warning("%s: the folder %s is no split, and is left out.", files.name, name)
+            unused.append(f"{files.name}: the folder {name} is no split, and is left out.")
         else:
             stray = files.describe(next(index for index in images if parents[index] in inner))
-            raise InputError(f"{stray}: is outside the splits' folders. Move it, or give one split's folder.")
+            raise InputError(f"{stray}: is outside the splits' folders. Move it into one, or out of the source.")
     listing = Listing()
     for split, names in _classes(below or {"train": paths}, plain).items():
         listing[split] = {index: names[parents[index]] for index in images if parents[index] in names}
         if any(names.values()) and not all(names.values()):
             stray = files.describe(next(index for index, name in listing[split].items() if not name))
-            logger.warning("%s is in no class folder, so the %s images are read without labels.", stray, split)
+            unused.append(f"{stray} is in no class folder, so the {split} images take no labels from their folders.")
             listing[split] = dict.fromkeys(listing[split])
     return listing
 
@@ -130,10 +131,14 @@ def _classes(below: dict[str, Paths], plain: bool) -> dict[str, dict[str, str | 
     """Each folder's class: its name at the level where its split's folders branch."""
     inner = {split: paths if plain else _unwrapped(paths) for split, paths in below.items()}
     names = {split: {parent: next(iter(path), None) for parent, path in inner[split].items()} for split in inner}
+    spelt = {} if plain else spellings({split: {*filter(None, own.values())} for split, own in names.items()})
+    names = {split: {at: spelt.get((split, it or ""), it) for at, it in own.items()} for split, own in names.items()}
     found = {split: {*own.values()} for split, own in names.items() if all(own.values()) and len({*own.values()}) > 1}
     for split, own in names.items():
         others = set().union(*(classes for other, classes in found.items() if other != split))
         wrapping = [] if plain else _wrapping(below[split])
+        spelt = spellings({"train": others, "other": wrapping})
+        wrapping = [spelt.get(("other", name), name) for name in wrapping]
         if lone := [name for name in wrapping if name in others]:  # it holds one class of another split's
             names[split] = dict.fromkeys(own, lone[0])
         elif all(own.values()) and others.isdisjoint(own.values()):

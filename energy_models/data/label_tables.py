@@ -1,146 +1,207 @@
-"""Labels, and perhaps splits, that a table gives to the image files beside it."""
+"""Labels, splits and groups that tables give to the image files beside them."""
 
-import logging
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from energy_models.data import limits, pixels, splits, tables
-from energy_models.data.columns import Sheet
-from energy_models.data.files import Files, normalised, words
+from energy_models.data import groups, labels, tables
+from energy_models.data.files import Files, words
 from energy_models.data.folders import Listing
-from energy_models.data.labels import Coded, sorted_classes
-from energy_models.data.numerals import MISSING, spelled
-from energy_models.data.options import Options
-from energy_models.data.records import LABEL_NAMES
+from energy_models.data.image_tables import ADVICE, Finder, ImageTable
+from energy_models.data.numerals import MISSING
+from energy_models.data.options import NoColumns, Options
 from energy_models.errors import InputError
 
-TABLE_NAME = re.compile(r"(?i).*\.(csv|tsv|xlsx|parquet|jsonl)(\.gz)?|(.*/)?[^/]*labels\.txt")
-LABEL_FILES = {"labels", "label", "metadata", "truth", "split", "splits"}
-IMAGE_NAMES = [  # likeliest first, since an id may be a number that only happens to name an image
-    *(f"{noun}_{word}" for word in ("name", "", "path", "file") for noun in ("file", "image", "img", "photo")),
-    *("image_filename", "fname", "path", "image_id", "img_id", "photo_id", "file_id", "name", "id"),
-]
 CAPTIONS = ("text", "caption", "prompt")
-MAX_TABLES = 32
-ADVICE = "--plain-folders reads no table."
+SAMPLES = frozenset({"sample", "example", "template", "output", "result", "results", "baseline"})
+ANSWERS = frozenset({"solution", "solutions", "answers", "gt", "annotations"})
+IMPLIED, BY_NAME, STATED = range(3)  # how firmly a table puts a row into a split
 
-logger = logging.getLogger(__name__)
+Names = dict[int, str]  # by an image's index among the files
 
 
-def labelled(files: Files, listing: Listing, options: Options) -> tuple[Listing, list[str]] | None:
-    """The listing with the tables' labels, and the classes. None if they add no label and no split."""
-    has_folders = any(name for images in listing.values() for name in images.values())
-    split_of = {index: split for split, images in listing.items() for index in images}
-    labels, places, unused = dict[int, str](), dict[int, str | None](), list[tuple[bool, str]]()
-    for sheet, is_usual, rows in _sheets(files, split_of, options, only_usual=has_folders):
-        table, column = sheet.table, sheet.claim(LABEL_NAMES, "label", options.label_column)
-        own, split_column = splits.split_in(table.name.removeprefix(files.name)), next(iter(sheet.claim_splits()), None)
-        if column is None and not (has_folders or table.find(CAPTIONS)) and list(sheet.free()):
-            unused.append((is_usual, f"{table.name}: has no label; name it with --label-column. {table.shown()}."))
-        for row, index in rows.items():
-            place = own if split_column is None else splits.split_named(table.cells[row, split_column])
-            if split_column is not None and not place:
-                raise InputError(f"{table.where(row, split_column)}: is not train, val or test. {ADVICE}")
-            if place and places.setdefault(index, place) != place:
-                raise InputError(f"{table.where(row)}: {files.paths[index]} is in two splits. {ADVICE}")
-            label = "" if column is None else table.cells[row, column]
-            if label.casefold() not in MISSING and labels.setdefault(index, label) != label:
-                raise InputError(f"{table.where(row)}: {files.paths[index]} has a second label here. {ADVICE}")
-    for is_usual, note in () if labels else unused:
-        if is_usual:
-            raise InputError(f"{note} {ADVICE}")
-        logger.warning("%s", note)
-    if labels and has_folders and not options.label_column:
-        pairs = {(listing[split_of[index]][index], label) for index, label in labels.items()}
-        if not (len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}) and all(dict(pairs))):
+class Labelled(NamedTuple):
+    """`classes` is empty if they are the folders'. `opened` are the files that were read as tables.
+
+    `has_tables` is whether any of those names an image.
+    """
+
+    listing: Listing
+    classes: Sequence[str]
+    groups: Names
+    opened: set[int]
+    has_tables: bool
+
+
+def labelled(files: Files, listing: Listing, options: Options, unused: list[str]) -> Labelled:
+    """The listing with what its tables add. What they hold beyond that is named in `unused`."""
+    finder = Finder(files, listing, options, unused)
+    found = list(finder.found())
+    _check_named(files, found, options)
+    split_of = _splits(finder, found) if found else {}
+    if not options.former and (samples := list(_samples(finder, found, split_of))):
+        unused += (f"{it.sheet.name}: is taken for a sample of predictions, and is not used." for it in samples)
+        found = [it for it in found if all(it is not sample for sample in samples)]
+    if not found:
+        return Labelled(listing, (), {}, finder.opened, False)
+    group_of = _groups(found, options)
+    names, classes = _labels(finder, found, split_of), list[str]()
+    _report_columns(found, bool(names or finder.class_of), unused)
+    if names and finder.class_of and not options.label_column:
+        names = _with_folders(finder, found, names)
+    elif names:
+        cells = labels.sorted_classes(labels.Coded.of(list(names.values())), files.name, lambda _: files.name)
+        names, classes = {at: cells.texts[code] for at, code in zip(names, cells.codes, strict=True)}, cells.texts
+        for text in (text for text in classes if text.casefold() in MISSING):
+            unused.append(f"{files.name}: {text!r} is read as a class. If it stands for no label, empty those cells.")
+    listing = _listing(files, split_of, names or finder.class_of, unused)
+    return Labelled(listing, classes, group_of, finder.opened, True)
+
+
+def _check_named(files: Files, found: Sequence[ImageTable], options: Options) -> None:
+    if not found:
+        options.check_no_columns(files.name)
+    named = [("--label-column", options.label_column), ("--group-column", options.group_column)]
+    for flag, name in (*named, *(("--ignore-columns", name) for name in options.ignore_columns)):
+        if name and not any(it.sheet.matching(name) for it in found):
+            table = found[0].sheet.table
+            raise NoColumns(f"{table.name}: has no column {name!r}, which {flag} names. {table.shown()}.")
+
+
+def _places(found: ImageTable) -> Iterator[tuple[int, int, str]]:
+    """Each row that is put into a split, how firmly, and that split."""
+    given, table = found.given, found.sheet.table
+    for row in found.images:
+        place = None if given.rows is None else given.rows[row]
+        if place == "":
             raise InputError(
-                f"{files.name}: its folders and its table give different classes. "
-                "Pass --label-column NAME to take the table's, or --plain-folders to take the folders'."
+                f"{table.where(row, given.columns[0])}: is not train, val or test. Give the row a split, or name "
+                f"the column in --ignore-columns. {ADVICE}"
             )
-        labels = {}
-    if not labels and (options.label_column or len(listing) > 1 or set(places.values()) <= {"train", None}):
-        return None
-    classes = sorted_classes(Coded.of(list(labels.values())), files.name, lambda _: files.name)
-    names = {index: classes.texts[code] for index, code in zip(labels, classes.codes, strict=True)}
+        if place and given.stated[row]:
+            yield row, STATED, place
+        elif found.split and (found.split != "train" or place in (None, "train")):
+            yield row, BY_NAME, found.split
+        elif place:
+            yield row, IMPLIED if place == "train" else BY_NAME, place
+
+
+def _splits(finder: Finder, found: Sequence[ImageTable]) -> Names:
+    """Each image's split. A table may hold out images of train/, and may not bring others into training."""
+    paths, folders = finder.files.paths, set(finder.split_of.values())
+    split_of = dict(finder.split_of) if len(folders) > 1 else dict.fromkeys(finder.split_of, "train")
+    firmest: dict[int, tuple[int, str, str]] = {}
+    for it in found:
+        for row, rank, place in _places(it):
+            index, here = it.images[row], (rank, place, it.sheet.table.where(row))
+            if (other := firmest.setdefault(index, here))[0] == rank and other[1] != place:
+                raise InputError(f"{here[2]}: {paths[index]} is in two splits; see {other[2]}. Keep one. {ADVICE}")
+            firmest[index] = max(here, other)
+    for index, (rank, place, where) in () if finder.options.former and len(folders) > 1 else firmest.items():
+        is_held_out = split_of[index] != "train"
+        if is_held_out and rank != STATED:
+            continue
+        if place != split_of[index] and (place == "train" or (rank != STATED and place in folders != {place})):
+            raise InputError(
+                f"{where}: puts {paths[index]} into the {place} split, and its folder into another. "
+                f"Move the image, or correct the row. {ADVICE}"
+            )
+        split_of[index] = place
+    return split_of
+
+
+def _samples(finder: Finder, found: Sequence[ImageTable], split_of: Names) -> Iterator[ImageTable]:
+    """The tables whose labels are no truth, such as sample.csv beside test/."""
+    labelling = [it for it in found if it.label is not None]
+    for it in labelling:
+        name = set(words(finder.files.base_name(it.file)))
+        is_held_out = all(split_of[index] != "train" for index in it.images.values())
+        if name & SAMPLES:
+            has_others = finder.class_of or len(labelling) > 1
+            if is_held_out or (has_others and not it.is_usual and it.given.rows is None):
+                yield it
+        elif is_held_out and not (it.is_usual or it.split or name & ANSWERS or it.given.rows is not None):
+            raise InputError(
+                f"{it.sheet.name}: has labels for held-out images alone. If they are the true ones, put the word "
+                "labels into the file's name. If they are predictions, move the file out of the source."
+            )
+
+
+def _groups(found: Sequence[ImageTable], options: Options) -> Names:
+    """A patient may have one image in each of two tables, so their columns are joined first."""
+    columns, places = defaultdict[str, Names](dict), defaultdict[str, list[tuple[ImageTable, int]]](list)
+    for it in found:
+        table = it.sheet.table
+        for at in (at for at in range(table.width) if at not in it.sheet.taken and table.header[at]):
+            title = next((known for known in columns if at in table.find([known])), table.header[at])
+            columns[title] |= {index: table.cells[row, at] for row, index in it.images.items()}
+            places[title].append((it, at))
+    name = " and ".join(dict.fromkeys(it.sheet.name for own in places.values() for it, _ in own))
+    chosen = groups.group_column(name or found[0].sheet.name, list(columns), lambda it: columns[it].values(), options)
+    for it, at in places[chosen] if chosen else ():
+        it.sheet.taken.add(at)
+    return columns[chosen] if chosen else {}
+
+
+def _labels(finder: Finder, found: Sequence[ImageTable], split_of: Names) -> Names:
+    """The images' labels in the tables."""
+    former, rows, by_split = finder.options.former, [], defaultdict(set)
+    for it in (it for it in found if it.label is not None):
+        cells = it.sheet.table.coded(it.label or 0)
+        for row, index in it.images.items():
+            if (text := cells.texts[cells.codes[row]]) and not (former and text.casefold() in MISSING):
+                rows.append((index, text, it, row))
+                by_split[split_of[index]].add(text)
+    by_split["train"] |= {text for index, text in finder.class_of.items() if split_of[index] == "train"}
+    withheld, spelt = labels.withheld(by_split), labels.spellings(by_split)
+    rows = [entry for entry in rows if split_of[entry[0]] not in withheld]
+    cells = labels.Coded.of([spelt.get((split_of[index], text), text) for index, text, *_ in rows])
+    cells, names = cells if former else cells.as_labels(), Names()
+    for (index, _, it, row), code in zip(rows, cells.codes.tolist(), strict=True):
+        if (text := cells.texts[code]) and names.setdefault(index, text) != text:
+            title = it.sheet.table.header[it.label or 0]
+            raise InputError(
+                f"{it.sheet.table.where(row)}: {finder.files.paths[index]} has a second label here. Keep one, "
+                f"or pass --ignore-columns {title!r} to take no labels from the table. {ADVICE}"
+            )
+    return names
+
+
+def _report_columns(found: Sequence[ImageTable], has_labels: bool, unused: list[str]) -> None:
+    for it in found:
+        table, free = it.sheet.table, list(it.sheet.free())
+        unused += it.given.unused
+        if free and not has_labels and it.label is None and not table.find(CAPTIONS):
+            note = f"{table.name}: has no label; name it with --label-column. {table.shown()}."
+            if it.is_usual:
+                raise InputError(f"{note} If there is none, name the other columns in --ignore-columns. {ADVICE}")
+            unused.append(note)
+        elif free:
+            unused.append(tables.unused_columns(table.name, [table.header[at] for at in free]))
+
+
+def _with_folders(finder: Finder, found: Sequence[ImageTable], names: Names) -> Names:
+    """The folders' classes, and the same names for the images that only a table labels."""
+    pairs = {(name, finder.class_of[index]) for index, name in names.items() if index in finder.class_of}
+    folder_of = {name: name for name in finder.class_of.values()} | dict(pairs)
+    if len(pairs) == len(dict(pairs)) == len({folder for _, folder in pairs}) and folder_of.keys() >= {*names.values()}:
+        return {index: folder_of[name] for index, name in names.items()} | finder.class_of
+    title = next(it.sheet.table.header[it.label] for it in found if it.label is not None)
+    raise InputError(
+        f"{finder.files.name}: its folders and its table give different classes. Pass --label-column {title!r} to "
+        f"take the table's, or --ignore-columns {title!r} to take the folders'. {ADVICE}"
+    )
+
+
+def _listing(files: Files, split_of: Names, names: Names, unused: list[str]) -> Listing:
     found: Listing = defaultdict(dict)
     for index, split in split_of.items():
-        name = names.get(index) if labels else listing[split][index]
-        found[split if len(listing) > 1 else places.get(index) or "train"][index] = name
+        found[split][index] = names.get(index)
     for split, images in found.items():
         if (lacking := [index for index in images if not images[index]]) and len(lacking) < len(images):
             note = f"{len(lacking):,} of the {split} images have no label, such as {files.describe(lacking[0])}"
-            if 2 * len(lacking) > len(images):
-                raise InputError(f"{note}. Move them to a folder named test. {ADVICE}")
-            logger.warning("%s. They are left out.", note)
+            if split == "train" and 2 * len(lacking) > len(images):
+                raise InputError(f"{note}. Give them labels in the table, or move them out of {files.name}. {ADVICE}")
+            unused.append(f"{note}. They are left out.")
             found[split] = {index: name for index, name in images.items() if name}
-    return found, classes.texts
-
-
-def _sheets(
-    files: Files, split_of: dict[int, str], options: Options, only_usual: bool
-) -> Iterator[tuple[Sheet, bool, dict[int, int]]]:
-    """Each table that names images, whether its file has a usual name, and the image of each row."""
-    expected = [*IMAGE_NAMES, *LABEL_NAMES[0], *filter(None, [options.label_column])]
-    found = {at: set(words(files.base_name(at))) for at, path in enumerate(files.paths) if TABLE_NAME.fullmatch(path)}
-    usual = {at for at, name in found.items() if name & LABEL_FILES or splits.split_in(files.base_name(at))}
-    others = [] if only_usual and not options.label_column else sorted(found.keys() - usual)[:MAX_TABLES]
-    by_name: dict[str, list[int]] = {}
-    for index in (index for index in [*sorted(usual), *others] if "submission" not in found[index]):
-        try:
-            content = files.unpacked(index, limits.MAX_TABLE_BYTES)
-            rows = tables.read_rows(content, files.describe(index), options.encoding, expected)
-            is_headless = rows.width <= 2 and pixels.has_image_suffix(rows.cells[0, 0])
-            sheet = Sheet(
-                rows.named(["file", "label"][: rows.width]) if is_headless else rows.with_header(expected), options
-            )
-        except InputError as error:
-            if index in usual and not only_usual and not files.paths[index].endswith(".txt"):
-                raise InputError(f"{error} {ADVICE}") from error
-            logger.warning("%s It is passed over, with any labels in it.", error)
-            continue
-        by_name, table = by_name or _by_name(files, split_of), sheet.table
-        columns = [at for name in IMAGE_NAMES for at in table.find([name])]
-        matches = {at: _matches(files, index, table, at, by_name, split_of) for at in dict.fromkeys([*columns, 0])}
-        if images := matches[column := max(matches, key=lambda at: len(matches[at]))]:
-            if len(images) < len(table):
-                logger.warning("%s: %d rows name no image, and are left out.", table.name, len(table) - len(images))
-            sheet.taken.add(column)
-            yield sheet, index in usual, images
-        elif index in usual and not only_usual and sheet.usual(LABEL_NAMES):
-            advice = f"Name the column of images file_name. {ADVICE}"
-            raise InputError(f"{table.where(0, column)}: names none of the images, nor does any other row. {advice}")
-
-
-def _endings(path: str) -> list[str]:
-    """A path without its suffix, and each of its endings, longest first. Spreadsheets turn 007 into 7."""
-    parts = normalised(path).replace("\\", "/").casefold().split("/")
-    stem = parts[-1].rpartition(".")[0] if pixels.has_image_suffix(path) else parts[-1]
-    return [*("/".join([*parts[at:-1], stem]) for at in range(len(parts))), f"={spelled(stem)}"]
-
-
-def _by_name(files: Files, images: dict[int, str]) -> dict[str, list[int]]:
-    found = defaultdict(list)
-    for index in images:
-        for ending in _endings(files.paths[index]):
-            found[ending].append(index)
-    return found
-
-
-def _matches(
-    files: Files, file: int, table: tables.Table, column: int, by_name: dict[str, list[int]], split_of: dict[int, str]
-) -> dict[int, int]:
-    """The image that each row names. Among namesakes, it is the one of the table's own folder and split."""
-    folder, split, found = files.paths[file].rpartition("/")[0], splits.split_in(files.paths[file]) or "train", {}
-
-    def fit(index: int) -> tuple[bool, ...]:
-        path = files.paths[index]
-        return path.startswith(f"{folder}/"), split_of[index] == split, path.endswith(cell)
-
-    for row, cell in enumerate(table.cells[:, column]):
-        if images := next(filter(None, map(by_name.get, _endings(cell))), None):
-            found[row], *rest = sorted(images, key=fit, reverse=True) if len(images) > 1 else images
-            if rest and fit(rest[0]) == fit(found[row]):
-                one, other = files.paths[found[row]], files.paths[rest[0]]
-                raise InputError(f"{table.where(row, column)}: {cell!r} could be {one} or {other}. {ADVICE}")
     return found

@@ -18,6 +18,7 @@ MAX_CLASS_NUMBER = 100_000  # larger labels are identifiers, not positions in a 
 MAX_FRACTIONAL_CLASSES = 20
 WORDS_OR_MISSING = frozenset({"na", "null", "nan"})  # North America, a hypothesis, a bread
 UNLABELLED = MISSING | {"unknown", "unlabelled", "unlabeled"}
+PLACEHOLDERS = UNLABELLED | {"-1", "-", "none", "tbd"}
 NEGATIVE_WORDS = frozenset({"false", "f", "no", "n", "negative", "neg", "-", "absent"})
 POSITIVE_WORDS = frozenset({"true", "t", "yes", "y", "positive", "pos", "p", "+", "present"})
 NORMAL_WORDS = frozenset({"normal", "benign", "inlier", "licit", "legit", "legitimate", "genuine", "honest", "ham"})
@@ -131,11 +132,17 @@ def spellings(classes: Mapping[str, Collection[str]]) -> dict[tuple[str, str], s
     known, found = dict[str, list[str]](), {}
     for text in classes.get("train", ()):
         known.setdefault(loose(text), []).append(text)
-    for split, own in classes.items():
+    for split, own in () if is_former() else classes.items():
         for text in own:
             if len(alike := known.get(loose(text), [])) == 1 and alike[0] not in own:
                 found[split, text] = alike[0]
     return found
+
+
+def withheld(classes: Mapping[str, Collection[str]]) -> set[str]:
+    """Given each split's labels, the splits that have only placeholders, such as −1, which no training example has."""
+    placeholders = PLACEHOLDERS - set(map(plain, classes.get("train", ())))
+    return set() if is_former() else {split for split, own in classes.items() if set(map(plain, own)) <= placeholders}
 
 
 def sorted_classes(labels: Coded, name: str, where: Where) -> Coded:
@@ -208,6 +215,11 @@ def _is_usual_pair(low: str, high: str) -> bool:
 def encode_labels(stored: dict[str, tuple[str, np.ndarray]], names: tuple[str, ...]) -> tuple[dict, tuple[str, ...]]:
     """The labels of arrays, from each split's file name and values. `names` are the classes, if the data gives them."""
     flat = {split: _flat(name, labels) for split, (name, labels) in stored.items()}
+    texts = {split: set(map(str, np.unique(labels).tolist())) for split, labels in flat.items()}
+    spelt, without = spellings(texts), withheld(texts)
+    flat = {split: labels for split, labels in flat.items() if split not in without}
+    for split in {split for split, _ in spelt if split in flat and flat[split].dtype.kind == "U"}:
+        flat[split] = np.array([spelt.get((split, text), text) for text in flat[split].tolist()])
     if len({labels.dtype.kind for labels in flat.values()}) > 1:
         raise InputError(f"{next(iter(stored.values()))[0]}: some splits' labels are text and some numbers.")
     classes = sorted({value for labels in flat.values() for value in np.unique(labels).tolist()})

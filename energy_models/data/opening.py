@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import NoReturn
 
 from etils import epath
 
-from energy_models.data import array_files, folders, label_tables, limits, matlab, pixels, records, tables, tfds
+from energy_models.data import array_files, folders, image_folders, limits, matlab, parquet, pixels, tables, tfds
 from energy_models.data.bags import MAX_FILE_BYTES, read_bags
 from energy_models.data.blobs import Blob
 from energy_models.data.characters import open_text
@@ -30,6 +31,8 @@ PICKLE_NAME = re.compile(r"(.*/)?(data_batch_\d|test_batch|train|test|.*\.pkl|.*
 MAX_FIGURES = 8  # so few pictures beside other data are illustrations of it
 BINARY_SUFFIXES = (".bin", ".bz2", ".gz", ".mat", ".npy", ".npz", ".parquet", ".tar", ".tgz", ".xlsx", ".xz", ".zip")
 IMAGES = "a folder, zip or tar of images, Parquet, CIFAR binary, IDX, .npz, .npy or tfds:NAME"
+
+logger = logging.getLogger(__name__)
 
 
 def open_images(
@@ -74,7 +77,10 @@ def open_images(
         group_column=group_column,
     )
     with decoding(name, encoding):
-        return _open(name, options) or _refuse(name, f"holds no images, or is damaged. A source is {IMAGES}")
+        data = _open(name, options) or _refuse(name, f"holds no images, or is damaged. A source is {IMAGES}")
+    for sentence in data.unused:
+        logger.warning("%s", sentence)
+    return data
 
 
 def fashion_mnist(*, size: int | pixels.Size | None = None, channels: int | None = None) -> Dataset:
@@ -202,7 +208,7 @@ def _from_file(blob: Blob, options: Options) -> Dataset | None:
     if not (head := blob.read(0, tables.HEAD_BYTES)):
         raise InputError(f"{blob.name}: the file is empty.")
     _refuse_pickle(head, blob.name)
-    if head.startswith(tables.PARQUET) and (data := records.open_parquet({"": blob}, options)):
+    if head.startswith(tables.PARQUET) and (data := parquet.open_parquet({"": blob}, options)):
         return data
     if data := array_files.open_array_file(blob, options) or read_graphs(blob, options):
         return data
@@ -220,17 +226,14 @@ def _from_files(files: Files, options: Options) -> Dataset | None:
             return data
     images = folders.find_images(files)
     shards = {path: files.blob(at) for at, path in enumerate(files.paths) if path.lower().endswith(".parquet")}
-    if shards and not options.plain_folders and (data := records.open_parquet(shards, options, len(images))):
+    if shards and not options.plain_folders and (data := parquet.open_parquet(shards, options, len(images))):
         return data
     if len(images) <= MAX_FIGURES and (data := read_graphs(files, options, beside_images=bool(images))):
         return data
     if images:
-        listing = folders.by_folders(files, images, options.plain_folders)
-        if not options.plain_folders and (found := label_tables.labelled(files, listing, options)):
-            return folders.listed_dataset("image-folder", files, found[0], options, found[1])
-        options.check_no_columns(files.name)
-        if not shards or len(images) > MAX_FIGURES or options.plain_folders:
-            return folders.listed_dataset("image-folder", files, listing, options)
+        data, used_tables = image_folders.open_folder(files, images, options)
+        if used_tables or not shards or len(images) > MAX_FIGURES or options.plain_folders:
+            return data
     for blob in shards.values():
         raise InputError(f"{blob.name}: is a table without images. For bags, give this file as the source.")
     if not (data := array_files.open_npy_folder(files, options)):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from etils import epath
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Num
 
 from energy_models.data import limits
 from energy_models.errors import InputError
@@ -29,6 +29,7 @@ SUFFIXES = (
 DEFAULT_SIZE = (64, 64)
 LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # ITU-R 601, as in Pillow
 ROUNDING = 1e-3  # how far past 0 or 1 arithmetic may have pushed a pixel
+NEARLY = 0.9
 EXIF_ORIENTATION, QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
 
@@ -107,7 +108,10 @@ def open_upright(content: bytes, name: str, at_least: int = 0) -> "Image":
     return image
 
 
-def decode(content: bytes, name: str, size: Size | None, channels: int | None) -> Float[np.ndarray, "H W C"]:
+def decode(
+    content: bytes, name: str, size: Size | None, channels: int | None, always_white: bool = False
+) -> Float[np.ndarray, "H W C"]:
+    """Transparency is laid over white. Unless `always_white`, a white drawing is laid over black."""
     from PIL import Image, ImageOps
 
     with limits.reading(name, "image"):
@@ -119,7 +123,9 @@ def decode(content: bytes, name: str, size: Size | None, channels: int | None) -
                 raise InputError(f"{name}: pixels must be 16-bit integers or floats in 0 to 1.")
             return with_channels(resized(plane.clip(0, 1), size or plane.shape[:2]), channels)
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert("RGBA")
+            ground = "black" if not always_white and _is_white(np.asarray(image), 255) else "white"
+            image = Image.alpha_composite(Image.new("RGBA", image.size, ground), image)
         image = image.convert("L" if channels == 1 else "RGB")
         if size and image.size != size[::-1]:
             image = ImageOps.fit(image, size[::-1])
@@ -131,14 +137,24 @@ def in_unit_range(values: np.ndarray) -> bool:
     return values.size == 0 or bool(values.min() >= -ROUNDING and values.max() <= 1 + ROUNDING)
 
 
-def with_channels(pixels: Float[np.ndarray, "*batch H W C"], channels: int) -> Float[np.ndarray, "*batch H W K"]:
-    """Grey or colour, from grey, colour or colour with alpha, which is laid over white."""
+def with_channels(
+    pixels: Float[np.ndarray, "*batch H W C"], channels: int, always_white: bool = False
+) -> Float[np.ndarray, "*batch H W K"]:
+    """Grey or colour, from grey, colour or colour with alpha, which gets a ground as in `decode`."""
     if pixels.shape[-1] == 4:
         colour, alpha = pixels[..., :3], pixels[..., 3:]
-        pixels = np.minimum(colour * alpha + (1 - alpha), 1)
+        ground = (always_white | ~_is_white(pixels, 1))[..., None, None, None]
+        pixels = np.minimum(colour * alpha + ground * (1 - alpha), 1)
     if pixels.shape[-1] == channels:
         return pixels
     return np.repeat(pixels, 3, axis=-1) if channels == 3 else np.minimum(pixels @ LUMA, 1)
+
+
+def _is_white(pixels: Num[np.ndarray, "*batch H W 4"], full: int) -> Bool[np.ndarray, "*batch"]:
+    """Whether nearly all that a picture shows is nearly white. `full` is the largest value of a channel."""
+    alpha = pixels[..., 3]
+    is_white = np.minimum(np.minimum(pixels[..., 0], pixels[..., 1]), pixels[..., 2]) >= NEARLY * full
+    return (alpha * is_white).sum((-2, -1), float) > NEARLY * alpha.sum((-2, -1), float)
 
 
 def resized(pixels: Float[np.ndarray, "H W C"], size: Size) -> Float[np.ndarray, "h w C"]:

@@ -138,6 +138,12 @@ def key(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def unused_columns(name: str, titles: Sequence[str]) -> str:
+    """A sentence for `Dataset.unused`."""
+    more = f" and {len(titles) - 8:,} more" * (len(titles) > 8)
+    return f"{name}: these columns are not used: {', '.join(repr(title[:40]) for title in titles[:8])}{more}."
+
+
 def is_table(head: bytes) -> bool:
     """Whether a file's first `HEAD_BYTES` are those of a table, in whatever encoding."""
     text = head.replace(b"\0", b"")

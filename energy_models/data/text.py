@@ -48,6 +48,10 @@ def decode(content: bytes, name: str | os.PathLike[str], encoding: str | None = 
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if (fault := text.find("\0")) >= 0:  # UTF-16 without a byte-order mark can be valid UTF-8, full of zeros
         line, expected = text.count("\n", 0, fault) + 1, "UTF-8" if encoding in (None, UTF8) else encoding
+        if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
+            raise InputError(
+                f"{name}: is a workbook, an archive or Parquet, and not text. Save it as CSV or plain text."
+            )
         flag = ", or name its encoding, as in --encoding cp1252, utf-16 or shift_jis" if encoding else ""
         raise InputError(f"{name}, line {line}: is not {expected} text. Save the file as UTF-8{flag}.")
     return text.removeprefix("\ufeff").removesuffix("\x1a")

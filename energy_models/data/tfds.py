@@ -63,7 +63,8 @@ def open_tfds(folder: epath.Path, options: Options) -> Dataset:
             records[split] = EncodedImages(info.splits[own].num_examples, functools.partial(read, own, labelled))
     digest = digests.Digest()
     digest.add(info.full_name, {split: len(source) for split, source in records.items()})
-    return encoded_dataset("tfds", records, tuple(info.features[label].names) if label else (), digest, options)
+    unused = [f"{folder}: the split {own} is not used." for own in info.splits if own not in names.values()]
+    return encoded_dataset("tfds", records, tuple(info.features[label].names) if label else (), digest, options, unused)
 
 
 def read_texts(folder: epath.Path, wanted: Sequence[str], limit: int) -> tuple[str, dict[str, list[list[str]]]]:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from energy_models.data import open_images, read_image
+from energy_models.data import open_images, read_image, take
+from energy_models.data.options import reading_formerly
 from energy_models.errors import InputError
 
 ORANGE = (240, 120, 40)
@@ -44,6 +45,19 @@ def test_grey_of_any_depth(tmp_path, value, suffix, expected):
 def test_transparency_is_white(tmp_path):
     Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 255]]], np.uint8)).save(tmp_path / "a.png")
     assert read_image(tmp_path / "a.png").tolist() == [[[1, 1, 1], [0, 0, 0]]]
+
+
+@pytest.mark.parametrize("name", ["folder", "images.npy"])
+def test_a_white_drawing_gets_a_black_ground(tmp_path, name):
+    drawings = np.array([[[[255, 255, 255, 0], [level] * 3 + [255]]] * 2 for level in (255, 0)], np.uint8)
+    np.save(tmp_path / "images.npy", drawings)
+    (tmp_path / "folder").mkdir()
+    for at, drawing in enumerate(drawings):
+        Image.fromarray(drawing).save(tmp_path / "folder" / f"{at}.png")
+    with reading_formerly():
+        former = open_images(tmp_path / name)
+    for data, expected in ((open_images(tmp_path / name), [[0, 1], [1, 0]]), (former, [[1, 1], [1, 0]])):
+        assert take(data.splits["train"], [0, 1])["image"][:, 0, :, 0].tolist() == expected
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])

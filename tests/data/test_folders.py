@@ -36,6 +36,12 @@ def contents(data):
         ("train/x/a train/y/b test/y/1/c test/y/2/d", {"train": TRAIN, "test": [(2, "y"), (3, "y")]}),
         ("x/train/a y/train/b x/test/c y/test/d", {"train": TRAIN, "test": TEST}),
         ("x/1/a y/2/b", {"train": TRAIN}),
+        ("train/x/a train/y/b test/X/c test/Y/d", {"train": TRAIN, "test": TEST}),
+        ("train/x/a train/y/b test/Y/c", {"train": TRAIN, "test": [(2, "y")]}),
+        ("train/01/a train/02/b test/1/c test/2/d", {"train": [(0, "01"), (1, "02")], "test": [(2, "01"), (3, "02")]}),
+        ("mask/1 no_mask/1", {"train": [(0, "mask"), (1, "no_mask")]}),
+        ("a_mask b", {"train": [(0, None), (1, None)]}),
+        ("1/2/a 1/3/b 2/1/c 2/3/d 3/e", {"train": [(0, "1"), (1, "1"), (2, "2"), (3, "2"), (4, "3")]}),
     ],
 )
 def test_layouts(pack, png, paths, expected):
@@ -59,6 +65,43 @@ def test_sibling_folders_with_the_same_classes_are_splits(pack, png, folders):
     paths = [f"{folder}/{name}/a.png" for folder in folders.split() for name in "xy"]
     source = pack({path: png(level) for level, path in enumerate(paths)})
     assert contents(open_images(source)) == {"train": TRAIN, "test": TEST}
+
+
+@pytest.mark.parametrize(
+    ("examples", "companions", "named"),
+    [
+        ("flowers/x/a flowers/y/b", "flowers/flowers/x/a flowers/flowers/y/b", "flowers/flowers: its 2 images"),
+        ("train/x/a train/y/b test/x/c", "set/train/x/a set/train/y/b set/test/x/c", "set: its 3 images"),
+        ("pics/a pics/b", "pics/pics/a pics/pics/b", "a second copy"),
+        ("images/a images/b", "masks/a masks/b", "masks: its 2 images"),
+        ("x/images/a y/images/b", "x/masks/a y/masks/b", "y/masks"),
+        ("train/a train/b test/c", "train_masks/a_mask train_masks/b_mask", "train_masks"),
+        ("JPEGImages/a", "SegmentationClass/a", "SegmentationClass"),
+        ("x/a y/b", "x/a_mask x/a_mask_1 y/b-SEG", "3 masks"),
+    ],
+)
+def test_masks_and_nested_copies_are_named_and_change_nothing(pack, png, examples, companions, named):
+    clean = {f"{path}.png": png(0) for path in examples.split()}
+    data = open_images(pack(clean | {f"{path}.png": png(0) for path in companions.split()}))
+    assert data.digest == open_images(pack(clean, "clean")).digest
+    assert named in " ".join(data.unused)
+
+
+@pytest.mark.parametrize(
+    ("kept", "doubtful", "message"),
+    [
+        ("x/a y/b", "more/x/c more/y/d", "more: holds folders with the names of those beside it.*Move it out"),
+        ("x/a y/b", "masks/a masks/b", "masks: its images have the names of those.*move the folder out"),
+        ("images/a", "depth/a", "images and depth would be classes. Move the folders"),
+        ("cat/a dog/b", "Cat/c", "are 'Cat' and 'cat' one class"),
+    ],
+)
+def test_a_folder_that_may_be_no_class_is_refused(pack, png, kept, doubtful, message):
+    source = pack({f"{path}.png": png(0) for path in f"{kept} {doubtful}".split()}, "data.zip")
+    with pytest.raises(InputError, match=f"{message}.*--plain-folders"):
+        open_images(source)
+    assert doubtful.partition("/")[0] in open_images(source, plain_folders=True).classes
+    assert len(open_images(pack({f"{path}.png": png(0) for path in kept.split()})).splits["train"]) == len(kept.split())
 
 
 def test_a_third_folder(pack, png, caplog):
