@@ -46,7 +46,7 @@ def trained(tiny_tfds, runs):
 
 def test_a_run_folder_its_evaluation_and_its_report(trained, tmp_path):
     results = json.loads((trained / "results.json").read_text())
-    assert (results["format"], results["task"], results["steps"]) == (2, "et-images", 4)
+    assert (results["format"], results["task"], results["steps"]) == (3, "et-images", 4)
     assert results["descent"] == {"examples": 8, "rose": 0, "worst_rise": 0.0, "stalled": 0, "promised": True}
     assert results["baselines"].keys() == {"mean_image", "nearest_neighbour", "linear_gaussian"}
     assert {path.stem for path in trained.glob("figures/*.png")} == {

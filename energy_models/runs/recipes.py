@@ -16,7 +16,7 @@ from energy_models.training.unused import without_unused
 
 _OWN_OPTIMIZER = "# The optimiser was passed to em.fit, and is not stored.\n"
 MAX_RECIPE_BYTES = 2**20
-FORMAT = 2
+FORMAT = 3
 """The version of run folders and recipes."""
 
 
@@ -35,9 +35,7 @@ class Recipe(NamedTuple):
         """
         try:
             table = self.migrated(task)
-            if self.format == 1:
-                table = _merged(task.former_defaults(table), table)
-            return settings.override(task, table)
+            return settings.override(task, _merged(former_defaults(task, table, self.format), table))
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
 
@@ -49,6 +47,12 @@ class Recipe(NamedTuple):
         """The task that a run's `config.toml` describes. What it does not mention has its class's default."""
         task = self.applied_to(default_task(kind))
         return without_unused(task) if self.format == 1 else task
+
+
+def former_defaults(task: Task, table: Mapping[str, Any], version: int | None) -> dict[str, Any]:
+    """As nested tables, what a recipe of that format means by leaving a setting out, if not today's default."""
+    former = settings.nested(task.defaults_until_format_2(table)) if version in (1, 2) else {}
+    return _merged(former, task.former_defaults(table)) if version == 1 else former
 
 
 def read_recipe(path: str | os.PathLike[str]) -> Recipe:

@@ -4,7 +4,7 @@ import os
 
 from energy_models.errors import InputError
 from energy_models.runs.folder import Manifest, RunFolder
-from energy_models.runs.recipes import default_task
+from energy_models.runs.recipes import default_task, former_defaults
 from energy_models.training import settings
 from energy_models.training.task import Task, task_name
 from energy_models.training.unused import without_unused
@@ -13,7 +13,7 @@ from energy_models.training.unused import without_unused
 def as_resumed(folder: RunFolder, task: Task, own_optimizer: bool, advice: str | None = None) -> Task:
     """The task, if it has the run's settings, so that the command that started a run also resumes it.
 
-    A source of weights that has gone keeps its name, and a run of format 1 keeps the defaults of its time.
+    A source of weights that has gone keeps its name, and a run of an earlier format keeps the defaults of its time.
     """
     recipe = folder.recipe()
     if recipe.task != task_name(task):
@@ -22,9 +22,8 @@ def as_resumed(folder: RunFolder, task: Task, own_optimizer: bool, advice: str |
         )
     # A setting without effect may have had another default when the run started.
     old, new = (settings.flatten(without_unused(one)) for one in (recipe.as_task(type(task)), task))
-    defaults, former = settings.flatten(default_task(type(task))), {}
-    if folder.manifest().format == 1:
-        former = settings.dotted(task.former_defaults(recipe.migrated(task)))
+    defaults = settings.flatten(default_task(type(task)))
+    former = settings.dotted(former_defaults(task, recipe.migrated(task), folder.manifest().format))
     kept: dict[str, object] = {}
     differences = []
     for name in (name for name in new if new[name] != old[name]):

@@ -291,6 +291,13 @@ class Task:
         """
         return {}
 
+    def defaults_until_format_2(self, table: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that formats 1 and 2 had and today's has not, under dotted names such as "model.dim".
+
+        `table` has the settings that the recipe states. For format 1, `former_defaults` has the last word.
+        """
+        return {}
+
     def base_scores(self, folds: Sequence[Fold]) -> Mapping[str, Any] | None:
         """For a task that improves on a trained model: its `Run.scores`, which are stored as the baseline "base"."""
         return None

@@ -84,7 +84,8 @@ def _python():
             yield name, parameters(value) if callable(value) else []
         else:
             # Flax's metaclass hides a module's signature behind (*args, **kwargs).
-            words = parameters(value.__new__ if issubclass(value, tuple) else value.__init__)
+            maker = value.__new__ if issubclass(value, tuple) else value.__init__
+            words = [] if maker is object.__init__ else parameters(maker)
             words = [re.sub("=.*", "=...", word) if name.startswith(TUNED) else word for word in words]
             yield name, [word for word in words if word != "_cls"] if _users_make(name, value) else []
             for member in {"prepare", "terms"} & {*dir(value)} if name.startswith("em.tasks.") else _members(value):

@@ -1,4 +1,4 @@
-"""The Python in the first release's README and guides runs unchanged. `make test-release` runs it."""
+"""The Python in the last release's README and guides runs unchanged. `make test-release` runs it."""
 
 import os
 import subprocess
@@ -7,15 +7,27 @@ import pytest
 
 from tests import test_docs
 
-RELEASE = "68420cd"
+RELEASE = "ce65727"
 pytestmark = pytest.mark.skipif(not os.environ.get("ENERGY_MODELS_EXHAUSTIVE"), reason="see `make test-release`")
-GUIDES = "abstractors associative-transformer data descent energies energy-transformer extending graphs hopfield"
-PAGES = ["README.md", *(f"docs/{name}.md" for name in f"{GUIDES} inside landscapes language".split())]
+GUIDES = """
+    abstractors api associative-transformer attention data density descent energies energy-transformer equilibrium
+    extending graphs hopfield inside landscapes language own-loop
+"""
+PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES.split())]
+
+
+def released(page, folder):
+    copy = folder / "page.md"
+    copy.write_bytes(subprocess.check_output(["git", "show", f"{RELEASE}:{page}"], cwd=test_docs.ROOT))
+    assert test_docs.code(copy)
+    return copy
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_released_examples_run(page, tmp_path, monkeypatch):
-    released = tmp_path / "page.md"
-    released.write_bytes(subprocess.check_output(["git", "show", f"{RELEASE}:{page}"], cwd=test_docs.ROOT))
-    assert test_docs.code(released)
-    test_docs.test_the_examples_run(released, tmp_path, monkeypatch)
+    test_docs.test_the_examples_run(released(page, tmp_path), tmp_path, monkeypatch)
+
+
+def test_the_released_first_path_runs(tmp_path, monkeypatch, rng):
+    monkeypatch.setattr(test_docs, "FIRST_PATH", released("docs/index.md", tmp_path))
+    test_docs.test_the_first_path_leads_from_pictures_to_a_completion(tmp_path, monkeypatch, rng)

@@ -2,25 +2,28 @@
 
 import json
 
+import pandas as pd
 import pytest
 
 import energy_models as em
-from energy_models.runs.recipes import FORMAT
 from energy_models.tasks.lookup import configure, recipe_task
-from tests.promises.stored_runs import ARCHIVES, COMMANDS, resumed_losses, unpack
+from tests.promises import stored_runs
+from tests.promises.stored_runs import ARCHIVES, COMMANDS, RELEASED_FORMAT, resumed_losses, unpack
 
 STORED = sorted(ARCHIVES.glob("*/*.tar.xz"))
+SWEEPS, EXPORTS = (sorted(ARCHIVES.glob(f"*/others/{name}.tar.xz")) for name in ("sweep", "export"))
 RESUMED = {"format-1/et-images", "format-1/hopfield-mil-label-copy", "format-1/order", "format-2/classify"}
 """In every run of the tests. `make test-all` resumes the others too."""
 
 
-def test_the_current_format_has_runs_and_every_task_has_one():
-    assert {path.name for path in (ARCHIVES / f"format-{FORMAT}").iterdir()} == {f"{name}.tar.xz" for name in COMMANDS}
-    assert set(em.tasks.BUILT_IN) - {path.name.partition(".")[0] for path in STORED} == {"rmts"}  # as same-different
+def test_the_last_released_format_has_a_run_of_every_task_a_sweep_and_an_export():
+    stored = {name_of(archive) for archive in (*STORED, *SWEEPS, *EXPORTS)}
+    assert stored >= {f"format-{RELEASED_FORMAT}/{name}" for name in (*COMMANDS, "others/sweep", "others/export")}
+    assert COMMANDS.keys() == {*em.tasks.BUILT_IN, "treat"}
 
 
 def name_of(archive):
-    return f"{archive.parent.name}/{archive.name.partition('.')[0]}"
+    return archive.relative_to(ARCHIVES).as_posix().removesuffix(".tar.xz")
 
 
 @pytest.mark.slow
@@ -43,8 +46,28 @@ def test_a_stored_run_loads_and_scores_as_it_did(archive, tmp_path):
     [pytest.param(one, marks=[pytest.mark.exhaustive] * (name_of(one) not in RESUMED)) for one in STORED],
     ids=name_of,
 )
-def test_a_stored_run_resumes_as_it_did(archive, tmp_path, monkeypatch):
+def test_a_stored_run_resumes_as_it_did(archive, tmp_path):
     unpack(archive, tmp_path)
-    monkeypatch.setattr("energy_models.runs.fitting.conclude", lambda *_: None)  # it only writes, and is slow
     expected = json.loads((tmp_path / "resumed.json").read_text())
     assert resumed_losses(tmp_path / "run") == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("archive", SWEEPS, ids=name_of)
+def test_a_stored_sweep_opens_and_its_command_keeps_every_run(archive, tmp_path, monkeypatch, capsys):
+    unpack(archive, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("energy_models.training.devices.start_jax", lambda **_: None)
+    stored = pd.read_csv("run/table.csv")
+    assert em.compare("run")["test.masked_mse"].tolist() == pytest.approx(stored["test.masked_mse"].tolist())
+
+    stored_runs.run_command(stored_runs.SWEEP)
+    assert capsys.readouterr().err.count("nothing was trained") == len(stored) == 4
+    pd.testing.assert_frame_equal(pd.read_csv("run/table.csv")[stored.columns], stored)
+
+
+@pytest.mark.parametrize("archive", EXPORTS, ids=name_of)
+def test_a_stored_export_answers_as_it_did(archive, tmp_path):
+    unpack(archive, tmp_path)
+    expected = json.loads((tmp_path / "answer.json").read_text())
+    assert stored_runs.exported_answer(tmp_path / "model.safetensors") == pytest.approx(expected, abs=1e-5)

@@ -1,6 +1,7 @@
 """`evaluate` scores what it is asked to, and says what that was."""
 
 import dataclasses
+import json
 import shutil
 import signal
 
@@ -16,7 +17,6 @@ from energy_models.runs.recipes import read_recipe
 from energy_models.runs.resuming import as_resumed
 from energy_models.tasks.reading import ReadsText
 from tests.runs.test_fit import Selecting, contents
-from tests.runs.test_lost_work import as_format_1
 from tests.toy import Line, examples
 
 
@@ -58,6 +58,9 @@ class Halving(em.Task):
 
     def former_defaults(self, table):
         return {"width": 7}
+
+    def defaults_until_format_2(self, table):
+        return {"width": 5, "optimizer.weight_decay": 0.25}
 
 
 @pytest.fixture(scope="module")
@@ -134,16 +137,25 @@ def test_before_the_first_validation_the_newest_weights_are_scored(tmp_path, mon
     assert (stopped["test"], stopped["scored_step"]) == (newest["test"], 2)
 
 
-@pytest.mark.parametrize(("stated", "width"), [("format = 1", 7), ("", 1)])
-def test_a_recipe_is_migrated_and_gets_the_defaults_of_the_format_that_it_states(stated, width, tmp_path):
-    (tmp_path / "recipe.toml").write_text(f"{stated}\ndepth = 3")
-    assert read_recipe(tmp_path / "recipe.toml").as_task(Halving) == Halving(descent_steps=3, width=width)
+def as_by_default_in(version):
+    if version not in (1, 2):
+        return Halving()
+    return Halving(width={1: 7, 2: 5}[version], optimizer=dataclasses.replace(Halving().optimizer, weight_decay=0.25))
 
 
-def test_the_command_that_started_a_run_of_format_1_resumes_it_though_a_default_has_changed(run, tmp_path):
-    old = shutil.copytree(run.path, tmp_path / "old")
-    as_format_1(old)
-    (old / "config.toml").write_text('format = 1\ntask = "tests.runs.test_evaluate:Halving"')
-    assert as_resumed(em.load(old).folder, Halving(), False) == Halving(width=7)
-    with pytest.raises(em.InputError, match="width was 7 and is now 2"):
+@pytest.mark.parametrize("version", [1, 2, 3, None])
+def test_a_recipe_is_migrated_and_gets_the_defaults_of_the_format_that_it_states(version, tmp_path):
+    stated, name = f"format = {version}" if version else "", "depth" if version in (1, None) else "descent_steps"
+    (tmp_path / "recipe.toml").write_text(f"{stated}\n{name} = 3")
+    expected = dataclasses.replace(as_by_default_in(version), descent_steps=3)
+    assert read_recipe(tmp_path / "recipe.toml").as_task(Halving) == expected
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_command_that_started_an_earlier_run_resumes_it_though_a_default_has_changed(version, run, tmp_path):
+    old, expected = shutil.copytree(run.path, tmp_path / "old"), as_by_default_in(version)
+    (old / "run.json").write_text(json.dumps(json.loads((old / "run.json").read_text()) | {"format": version}))
+    (old / "config.toml").write_text(f'format = {version}\ntask = "tests.runs.test_evaluate:Halving"')
+    assert as_resumed(em.load(old).folder, Halving(), False) == expected
+    with pytest.raises(em.InputError, match=f"width was {expected.width} and is now 2"):
         as_resumed(em.load(old).folder, Halving(width=2), False)

@@ -36,7 +36,7 @@ def test_flags_override_the_recipe_which_overrides_the_defaults(encoding, newlin
         ("model.memory = 'tanh'", "model.memory must be one of"),
         ("batch_size = 4\nbatch-size = 8", "given twice"),
         ("task = 'hopfield-mil'", "is a recipe for hopfield-mil"),
-        ("format = 3", "has format 3"),
+        ("format = 99", "has format 99"),
         ('data = "C:\\Users\\me"', "single quotes"),
         ("steps 3", "not valid TOML.*line 1"),
         pytest.param("#" * 2**21, "the limit is", id="huge"),
