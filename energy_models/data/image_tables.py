@@ -5,7 +5,7 @@ import functools
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class Finder:
                 sheet.taken.add(column)
                 yield self._matched(index, sheet, is_usual, column, namesakes)
             elif is_usual and not self.class_of and sheet.usual(LABEL_NAMES):
-                advice = f"Name the column of images file_name. {ADVICE}"
+                advice = f"Correct the names, or if another column has them, call it file_name. {ADVICE}"
                 raise InputError(
                     f"{table.where(0, column)}: names none of the images, nor does any other row. {advice}"
                 )
@@ -111,7 +111,7 @@ class Finder:
             if is_list and not options.former and (table := self._names_alone(index)) is not None:
                 return table
             rows = tables.read_rows(content, files.describe(index), options.encoding, expected)
-            return rows.named(header) if (header := self._missing_header(rows, is_list)) else rows.with_header(expected)
+            return self._without_header(rows, is_list) or rows.with_header(expected)
         except InputError as error:
             text = content[: tables.HEAD_BYTES].replace(b"\0", b"").lower()
             names_images = any(suffix.encode() in text for suffix in pixels.SUFFIXES)
@@ -129,19 +129,28 @@ class Finder:
         cells, ones = np.array(lines, object)[:, None], np.ones(len(lines), int)
         return tables.Table(self.files.describe(index), cells, ones.cumsum(), ones, header=["file"])
 
-    def _missing_header(self, rows: tables.Table, is_list: bool) -> Sequence[str]:
-        """The columns' names, if the first row already names an image."""
-        first = rows.cells[0, 0]
+    def _without_header(self, rows: tables.Table, is_list: bool) -> tables.Table | None:
+        """The table with names for its columns, if nothing but titles stands above the first image."""
         if self.options.former:
-            return ["file", "label"][: rows.width] if rows.width <= 2 and pixels.has_image_suffix(first) else ()
-        is_title = tables.key(first) in map(tables.key, IMAGE_NAMES) or (np.isfinite(number(first)) and not is_list)
-        if rows.has_names or not (pixels.has_image_suffix(first) or (not is_title and self._named(first))):
-            return ()
+            is_headless = rows.width <= 2 and pixels.has_image_suffix(rows.cells[0, 0])
+            return rows.named(["file", "label"][: rows.width]) if is_headless else None
+
+        def is_image(cell: str) -> bool:
+            is_title = tables.key(cell) in map(tables.key, IMAGE_NAMES) or (np.isfinite(number(cell)) and not is_list)
+            return pixels.has_image_suffix(cell) or (not is_title and bool(self._named(cell)))
+
+        start = next((row for row, cell in enumerate(rows.cells[:8, 0]) if is_image(cell)), None)
+        if start is None or rows.has_names:
+            return None
+        width = np.count_nonzero(rows.cells[start])
+        if any(not cells[0] or 2 * np.count_nonzero(cells) > width for cells in rows.cells[:start]):
+            return None
+        rows = rows.rows(slice(start, None))
         header = ["file", *(f"column {at + 1}" for at in range(1, np.flatnonzero(rows.cells.any(axis=0))[-1] + 1))]
         rest = [at for at in range(1, len(header)) if not all(map(splits.split_named, rows.cells[:, at]))]
         if rest and (len(rest) == 1 or set(rows.cells[:, rest[0]]) <= set(self.class_of.values())):
             header[rest[0]] = "label"
-        return header
+        return rows.named(header)
 
     def _named(self, cell: str) -> list[int]:
         return next(filter(None, map(self.by_name.get, _endings(cell))), [])

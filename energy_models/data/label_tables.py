@@ -104,7 +104,7 @@ def _splits(finder: Finder, found: Sequence[ImageTable]) -> Names:
         if place != split_of[index] and (place == "train" or (rank != STATED and place in folders != {place})):
             raise InputError(
                 f"{where}: puts {paths[index]} into the {place} split, and its folder into another. "
-                f"Move the image, or correct the row. {ADVICE}"
+                f"Move the image, or correct the row. --ignore-columns passes over a column of splits. {ADVICE}"
             )
         split_of[index] = place
     return split_of
@@ -171,6 +171,8 @@ def _report_columns(found: Sequence[ImageTable], has_labels: bool, unused: list[
     for it in found:
         table, free = it.sheet.table, list(it.sheet.free())
         unused += it.given.unused
+        if it.label is not None and not has_labels:
+            unused.append(f"{table.name}: column {table.header[it.label]!r} is empty, so the images have no labels.")
         if free and not has_labels and it.label is None and not table.find(CAPTIONS):
             note = f"{table.name}: has no label; name it with --label-column. {table.shown()}."
             if it.is_usual:

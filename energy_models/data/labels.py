@@ -72,7 +72,7 @@ class Coded:
         def written(text: str) -> str:
             if text.casefold() in MISSING:
                 return text if text.casefold() in WORDS_OR_MISSING and text != "NaN" and not are_numbers else ""
-            return spelled(text) if is_whole and not text.removeprefix("-").isdigit() else text
+            return spelled(text) if is_whole and not re.fullmatch("-?[0-9]+", text) else text
 
         return self.renamed(list(map(written, self.texts))).sorted()
 

@@ -39,7 +39,7 @@ class Shard(NamedTuple):
 
 
 def open_parquet(blobs: dict[str, Blob], options: Options, pictures: int = 0) -> Dataset | None:
-    """The files by their paths. None unless their images outnumber the `pictures` beside them."""
+    """The files by their paths, or one under "". None unless their images outnumber the `pictures` beside them."""
     import pyarrow.parquet
 
     opened, unused = {}, []
@@ -54,6 +54,8 @@ def open_parquet(blobs: dict[str, Blob], options: Options, pictures: int = 0) ->
         return None
     if not options.former:
         _check_whole(blobs)
+    if "" in blobs and (part := SHARD.fullmatch(blobs[""].name)) and int(part[3]) > 1:
+        unused.append(f"{blobs[''].name}: is read without the other shards. To read them all, give their folder.")
     if pictures:
         unused.append(f"{pictures:,} image files beside {opened[min(opened)].name} are not used.")
     by_split = _by_split(opened, unused)

@@ -297,7 +297,10 @@ def arrow_texts(column: Any) -> list[str]:
 
 
 def _json_lines(text: str, name: str) -> Table:
-    rows = [json.loads(line) for line in text.split("\n") if line.strip()]
+    rows = []
+    for number, line in ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()):
+        with limits.reading(f"{name}, line {number}", "JSON object"):
+            rows.append({**json.loads(line)})
     titles = dict.fromkeys(title for row in rows for title in row)
     table = _from_columns(name, ([title, *(row.get(title) for row in rows)] for title in titles), 0)
     return dataclasses.replace(table, has_names=True)

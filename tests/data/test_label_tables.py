@@ -91,6 +91,7 @@ LAYOUTS = {
         {"all.csv": "a.png,train,x\nb.png,train,y\nc.png,test,x\nd.png,test,y\n"},
         {"test": TEST},
     ),
+    "a title and no header": ("a b", {"labels.csv": "My pets\n\na.png,x\nb.png,y\n"}, {}),
     "food-101": (
         "images/x/1 images/y/2 images/x/3 images/y/4",
         {"meta/train.txt": "x/1\ny/2\n", "meta/test.txt": "x/3\r\ny/4\r\n", "meta/labels.txt": "X\nY\n"},
@@ -192,6 +193,7 @@ def test_labels_under_another_name_are_not_dropped_in_silence(pack, png, caplog,
         ("01 1 001", "01 1 001"),
         ("a A", "a A"),
         ("NA EU null", "NA EU null"),
+        ("1 １ 2", "1 1 2"),
         ("1.0 2.0 NA", "1 2"),
         ("cat dog ? #N/A", "cat dog"),
     ],
@@ -316,6 +318,14 @@ def test_what_is_not_used_is_named(folder):
 def test_a_stored_run_reads_its_data_as_it_did(folder, images, tables, expected):
     with reading_formerly():
         assert contents(open_images(folder(images, tables))) == expected
+
+
+def test_an_empty_column_of_labels_and_a_broken_line_are_named(folder):
+    source = folder("a", {"labels.csv": "file,label\na.png,\n"})
+    assert "column 'label' is empty" in open_images(source).unused[0]
+    (source / "metadata.jsonl").write_text('{"file_name": "a.png"}\n\n{"file_name": "a.png",}')
+    with pytest.raises(InputError, match=r"metadata\.jsonl, line 3"):
+        open_images(source)
 
 
 def test_captions_are_no_labels(folder):

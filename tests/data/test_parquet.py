@@ -114,6 +114,7 @@ def test_a_missing_shard_is_named(pack, png, present, missing):
     files = {f"train-{at:05}-of-00003.parquet": parquet([png(at)], [0]) for at in present}
     with pytest.raises(InputError, match=f"number {missing} is missing. Add the rest.*take -of- out"):
         open_images(pack(files))
+    assert "without the other shards" in open_images(pack(files, "one") / min(files)).unused[0]
     whole = files | {f"train-{missing:05}-of-00003.parquet": parquet([png(missing)], [0])}
     renamed = {name.replace("-of-", ""): content for name, content in files.items()}
     assert [len(open_images(it).splits["train"]) for it in (pack(whole, "w"), pack(renamed, "r"))] == [3, 2]

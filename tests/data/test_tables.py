@@ -13,6 +13,7 @@ import pytest
 from energy_models.data import limits
 from energy_models.data.options import reading_formerly
 from energy_models.data.tables import is_table, read_rows
+from energy_models.data.text import decode
 from energy_models.errors import InputError
 
 
@@ -184,3 +185,9 @@ def test_a_formula_needs_its_value_only_in_a_column_that_is_read(stored, message
     for value in ("cat", ""):
         calculated = workbook(rows, stored=rb' t="str"><f>\1</f><v>%b</v>' % value.encode())
         assert read_table(calculated, "t").coded(1).texts == ["dog", value]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "xlsx"])
+def test_no_encoding_is_advised_for_a_file_that_is_no_text(saved, kind):
+    with pytest.raises(InputError, match=r"not text. Save it as CSV or plain text.$"):
+        decode(saved(kind, CLEAN), "t", "utf-8")
