@@ -54,7 +54,7 @@ def dense_hopfield(
     require_interaction(separation, power, beta)
     s, patterns, mask = as_store(s, patterns, mask)
     if separation == "exponential":
-        return -entmax(store.scores(s, patterns, jnp.asarray(beta), mask, False), 1.0)[1] / beta
+        return -entmax(store.scores(s, patterns, jnp.asarray(beta), mask), 1.0)[1] / beta
     return -jnp.sum(polynomial(jnp.matmul(*promoted(patterns, s)) / len(s), separation, power), where=mask)
 
 

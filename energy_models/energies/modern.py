@@ -9,7 +9,7 @@ from energy_models.core.batching import varying_as
 from energy_models.core.precision import accumulator_type, widen
 from energy_models.core.validation import concrete, require_choice, require_positive_number
 from energy_models.energies.inputs import as_store
-from energy_models.kernels import store
+from energy_models.kernels import distances, store
 from energy_models.kernels.entmax import entmax, uniform_entropy
 
 Separation = Literal["softmax", "sparsemax", "entmax"]
@@ -40,7 +40,8 @@ def modern_hopfield(
         beta: The inverse temperature, a positive number.
         separation: "softmax" (α = 1), "sparsemax" (α = 2) or "entmax". The last two give exact zeros.
         alpha: For "entmax": a fixed number of at least 1, by default 1.5.
-        similarity: "distance" takes β‖X_μ‖²/2 off each score, so that long patterns have no advantage.
+        similarity: "distance" takes β‖X_μ‖²/2 off each score, so that long patterns have no advantage. For the
+            softmax that is E = −logsumexp(−½β‖x − X_μ‖²) / β. It is as accurate wherever the patterns lie.
         mask: (M,); true for the patterns to use. With none, the bracket is 0.
         constant: Add H_α(uniform)/β, and for "dot" ½ max‖X_μ‖², as the papers do to make E ≥ 0.
     """
@@ -58,13 +59,22 @@ def modern_terms(
     mask: Any = None,
     constant: bool = False,
 ) -> dict[str, Float[Array, ""]]:
-    """The terms of `modern_hopfield` by name."""
+    """The terms of `modern_hopfield` by name. The distance form has no "norm", which would cancel against the rest."""
     x, patterns, beta, mask, distance = _checked(x, patterns, beta, mask, similarity)
-    if alpha == 1 and len(patterns) > _LONGEST_DENSE:
-        potential = store.blockwise_logsumexp(x, patterns, beta, mask, distance)
+    in_blocks = alpha == 1 and len(patterns) > _LONGEST_DENSE
+    if distance:
+        inputs = (x.astype(beta.dtype), distances.Store.of(patterns, mask, beta.dtype), beta)
+        if in_blocks:
+            terms = {"memory": distances.soft_minimum(*inputs)}
+        else:
+            scores, least = distances.scores(*inputs)
+            terms = {"memory": least - entmax(scores, alpha)[1] / beta}
     else:
-        potential = entmax(store.scores(x, patterns, beta, mask, distance), alpha)[1]
-    terms = {"memory": -potential / beta, "norm": jnp.sum(x.astype(beta.dtype) ** 2) / 2}
+        if in_blocks:
+            potential = store.blockwise_logsumexp(x, patterns, beta, mask)
+        else:
+            potential = entmax(store.scores(x, patterns, beta, mask), alpha)[1]
+        terms = {"memory": -potential / beta, "norm": jnp.sum(x.astype(beta.dtype) ** 2) / 2}
     if constant:
         count = len(patterns) if mask is None else jnp.maximum(mask.sum(dtype=beta.dtype), 1)
         longest = 0 if distance else jnp.max(jnp.sum(widen(patterns) ** 2, -1), initial=0, where=mask)
@@ -76,7 +86,12 @@ def modern_weights(
     x: Any, patterns: Any, beta: Any, *, alpha: float, similarity: Similarity = "dot", mask: Any = None
 ) -> Float[Array, " M"]:
     """The weights p of `modern_hopfield`."""
-    return entmax(store.scores(*_checked(x, patterns, beta, mask, similarity)), alpha)[0]
+    x, patterns, beta, mask, distance = _checked(x, patterns, beta, mask, similarity)
+    if distance:
+        scores, _ = distances.scores(x.astype(beta.dtype), distances.Store.of(patterns, mask, beta.dtype), beta)
+    else:
+        scores = store.scores(x, patterns, beta, mask)
+    return entmax(scores, alpha)[0]
 
 
 def alpha_of(separation: str, alpha: float | None) -> float:
@@ -115,7 +130,7 @@ def epanechnikov(
 
 
 def neighbourhood(x: Any, patterns: Any, beta: Any, mask: Any) -> tuple[Array, Array, Float[Array, " D"]]:
-    """Over the patterns within √(2/β) of x: the sum of their kernels, their number, and their own sum."""
+    """Over the patterns within √(2/β) of x: the sum of their kernels, their number, and their mean."""
     x, patterns, beta, mask, _ = _checked(x, patterns, beta, mask, "distance")
 
     def add(sums: Any, rows: Array, usable: Array) -> Any:
@@ -123,11 +138,15 @@ def neighbourhood(x: Any, patterns: Any, beta: Any, mask: Any) -> tuple[Array, A
         rows = rows.astype(beta.dtype)
         kernel = 1 - beta / 2 * jnp.sum((x.astype(beta.dtype)[None] - rows) ** 2, -1)
         near = usable & ~(kernel <= 0)
-        flags = near.astype(beta.dtype)
-        return sums[0] + jnp.sum(kernel, where=near), sums[1] + flags.sum(), sums[2] + flags @ rows
+        density, count, first, offsets = sums
+        # Offsets from the first pattern in reach lose no digits, and give one mean for one set of patterns.
+        first = jnp.where(count == 0, rows[near.argmax()], first)
+        offsets += jnp.sum(rows - first[None], 0, where=near[:, None])
+        return density + jnp.sum(kernel, where=near), count + near.sum(dtype=beta.dtype), first, offsets
 
-    zero = jnp.zeros_like(beta)
-    return store.fold_blocks(add, varying_as(x, (zero, zero, jnp.zeros_like(x, beta.dtype))), patterns, mask)
+    zero, origin = jnp.zeros_like(beta), jnp.zeros_like(x, beta.dtype)
+    density, count, first, offsets = store.fold_blocks(add, varying_as(x, (zero, zero, origin, origin)), patterns, mask)
+    return density, count, first + offsets / jnp.maximum(count, 1)
 
 
 def _checked(x: Any, patterns: Any, beta: Any, mask: Any, similarity: str) -> tuple[Array, Array, Array, Any, bool]:

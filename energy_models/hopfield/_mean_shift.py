@@ -35,9 +35,10 @@ class MeanShift:
         return None
 
     def step(self, problem: Problem, point: Point, carry: None, t: Array, key: Any) -> Step:
-        density, count, total = neighbourhood(point.x, self.patterns, self.beta, self.mask)
+        density, count, mean = neighbourhood(point.x, self.patterns, self.beta, self.mask)
         divisor = jnp.maximum(count, 1)
         # In this form a full step lands on the mean exactly.
-        x = problem.keep_clamped((1 - self.share) * point.x + self.share * total / divisor, point.x)
+        x = mean + (1 - self.share) * (point.x.astype(mean.dtype) - mean)
+        x = problem.keep_clamped(x.astype(point.x.dtype), point.x)
         status = jnp.where((x == point.x).all(), Status.CONVERGED, Status.STEP_LIMIT)
         return Step(x, self.share * density / divisor, status=jnp.where(count == 0, Status.STALLED, status))

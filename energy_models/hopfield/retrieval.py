@@ -28,7 +28,7 @@ from energy_models.energies.modern import Separation, Similarity, alpha_of, mode
 from energy_models.hopfield import lagrangians
 from energy_models.hopfield._mean_shift import MeanShift
 from energy_models.hopfield._sweeps import ClassicalSweep, DenseSweep, hebbian, require_binary
-from energy_models.kernels import store
+from energy_models.kernels import distances, store
 
 Normalise = Literal["l2", "layer"] | None
 
@@ -91,7 +91,7 @@ def retrieve(
     require_choice("separation", separation, (*_MODERN, "epanechnikov", *_BINARY))
     _require_options(separation, beta=beta, alpha=alpha, power=power, similarity=similarity, normalise=normalise)
     patterns, queries, mask = _checked(patterns, queries, mask)
-    clamp = _per_query("clamp", clamp, queries, "D", queries.shape[-1])
+    clamp = flags_per_query("clamp", clamp, queries, "D", queries.shape[-1])
     if clamp is not None and normalise is not None:
         raise ValueError("clamp cannot go with normalise, which rescales the known coordinates with the rest")
     if separation in _BINARY:
@@ -100,8 +100,10 @@ def retrieve(
         tol = None
     beta, step, tol = map(as_argument, (beta, step, tol))
     norm = _norm(normalise)
-    # The decay term stands in for ½‖x‖²: a full step is then exactly the read. It would limit a search's steps.
-    decay = separation in _MODERN and (norm is not None or step is None or is_numeric(step))
+    # The decay term stands in for ½‖x‖²: a full step is then exactly the read. It would limit a search's steps,
+    # and the distance form has no such term.
+    plain_steps = similarity == "dot" and (step is None or is_numeric(step))
+    decay = separation in _MODERN and (norm is not None or plain_steps)
 
     def recall(stored: Array, query: Array, mask: Array | None, clamp: Array | None) -> Descent:
         energy, rule = _model(stored, mask, separation, beta, alpha, power, similarity, decay)
@@ -113,7 +115,8 @@ def retrieve(
     def recall_all() -> Descent:
         stored = _usable(patterns, mask, norm)
         size = _numbers_per_query(separation, *patterns.shape, own_masks=mask is not None and mask.ndim == 2)
-        return _over_queries(functools.partial(recall, stored), size, queries, mask, clamp)
+        size = max(size, _numbers_for_distances(similarity, patterns))
+        return over_queries(functools.partial(recall, stored), size, queries, mask, clamp)
 
     return call_compiled(recall_all)
 
@@ -145,8 +148,9 @@ def pattern_weights(
         weights = modern_weights(norm(query), stored, beta, alpha=exponent, similarity=similarity, mask=mask)
         return weights if top_k is None else tuple(jax.lax.top_k(weights, min(top_k, len(weights))))
 
+    size = max(len(patterns), _numbers_for_distances(similarity, patterns))
     return call_compiled(
-        lambda: _over_queries(functools.partial(weigh, _usable(patterns, mask, norm)), len(patterns), queries, mask)
+        lambda: over_queries(functools.partial(weigh, _usable(patterns, mask, norm)), size, queries, mask)
     )
 
 
@@ -165,6 +169,8 @@ def _model(
 
         def modern(g: Array) -> dict[str, Array]:
             terms = modern_terms(g, patterns, beta, alpha=alpha_of(separation, alpha), similarity=similarity, mask=mask)
+            if decay and similarity == "distance":
+                return {"memory": terms["memory"] - jnp.sum(g.astype(terms["memory"].dtype) ** 2) / 2}
             return {"memory": terms["memory"]} if decay else terms
 
         return modern, 1.0
@@ -194,7 +200,11 @@ def _numbers_per_query(separation: str, count: int, width: int, *, own_masks: bo
     )
 
 
-def _over_queries(fn: Callable[..., Any], numbers_per_query: int, queries: Array, *rest: Array | None) -> Any:
+def _numbers_for_distances(similarity: Similarity, patterns: Array) -> int:
+    return distances.numbers_per_query(*patterns.shape) if similarity == "distance" else 0
+
+
+def over_queries(fn: Callable[..., Any], numbers_per_query: int, queries: Array, *rest: Array | None) -> Any:
     """`fn` for each query, on as many at once as memory allows. Arrays of one axis are shared by all."""
     if queries.ndim == 1:
         return fn(queries, *rest)
@@ -222,10 +232,10 @@ def _checked(patterns: Any, queries: Any, mask: Any) -> tuple[Array, Array, Arra
     require_shape("queries", queries, "D" if queries.ndim == 1 else "B D", D=width)
     if not patterns.size:
         raise ValueError(f"patterns must hold at least one row, got shape {patterns.shape}")
-    return patterns, queries, _per_query("mask", mask, queries, "M", count)
+    return patterns, queries, flags_per_query("mask", mask, queries, "M", count)
 
 
-def _per_query(name: str, flags: Any, queries: Array, axis: str, size: int) -> Array | None:
+def flags_per_query(name: str, flags: Any, queries: Array, axis: str, size: int) -> Array | None:
     if flags is None:
         return None
     shared = np.ndim(flags) < 2 or queries.ndim == 1
