@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from energy_models.core.descent import as_state
+from energy_models.core.precision import widen
 from energy_models.core.problem import Energy
 from energy_models.core.validation import concrete, require_positive_number
 from energy_models.losses._minimum import total_energy
@@ -29,14 +30,14 @@ def denoising_score_matching(
 
     Args:
         energy: Called as `energy(x, *args)`. Returns a scalar, or a dict of named scalars to sum.
-        x: An example of the data: any pytree of floating-point arrays.
+        x: An example of the data: any pytree of floating-point arrays. The noise is added in float32 or wider.
         key: For the noise.
         sigma: The noise's standard deviation. It may be drawn anew for each example.
         args: Further arguments of the energy.
         clamp: As in `em.descend`. These entries get no noise, so E learns the density of the rest given them.
     """
     require_positive_number("sigma", sigma)
-    x = as_state(x)
+    x = jax.tree.map(widen, as_state(x))
     noise = normal_like(x, key, clamp)
     noisy = jax.tree.map(lambda a, e: (a + sigma * e).astype(a.dtype), x, noise)
     slope = jax.grad(lambda y: total_energy(energy(y, *args)))(noisy)
@@ -59,7 +60,7 @@ def equilibrium_matching(
 
     Args:
         energy: Called as `energy(x, *args)`. Returns a scalar, or a dict of named scalars to sum.
-        x: An example of the data: any pytree of floating-point arrays.
+        x: An example of the data: any pytree of floating-point arrays. The noise is added in float32 or wider.
         key: For the noise.
         share: γ, from 0 to 1. Draw it uniformly for each example.
         args: Further arguments of the energy.
@@ -68,7 +69,7 @@ def equilibrium_matching(
     require_positive_number("share", share, or_zero=True)
     if (known := concrete(share)) is not None and known > 1:
         raise ValueError(f"share must be from 0 to 1, got {known}")
-    x = as_state(x)
+    x = jax.tree.map(widen, as_state(x))
     noise, speed = normal_like(x, key, clamp), 4 * jnp.minimum(1, 5 * (1 - share))
     mixed = jax.tree.map(lambda a, e: (share * a + (1 - share) * e).astype(a.dtype), x, noise)
     slope = jax.grad(lambda y: total_energy(energy(y, *args)))(keep_clamped(mixed, x, clamp))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from energy_models.core.precision import common_type
 from energy_models.core.validation import concrete, require_count
 
 
@@ -33,7 +34,10 @@ class ReplayBuffer:
 
     @classmethod
     def empty(cls, example: PyTree, capacity: int) -> Self:
-        """Room for `capacity` entries with the shapes and types of `example`, which has no batch axis."""
+        """Room for `capacity` entries with the shapes and types of `example`, which has no batch axis.
+
+        A batch that those types would truncate, such as floats for an example of integers, is refused.
+        """
         require_count("capacity", capacity, least=1)
         if not jax.tree.leaves(example):
             raise ValueError(f"example must hold at least one array, got {example!r}")
@@ -88,4 +92,16 @@ class ReplayBuffer:
         if found != expected or len(lengths) != 1 or () in lengths:
             shapes = jax.tree.map(jnp.shape, batch)
             raise ValueError(f"a batch must have equally many rows of shapes {expected}, got arrays of {shapes}")
+        jax.tree.map_with_path(_require_room, self.entries, batch)
         return lengths.pop()[0]
+
+
+def _require_room(path: Any, kept: Any, new: Any) -> None:
+    """Refuse values that the entries' type would truncate or wrap. A narrower floating type only rounds them."""
+    held, given = jnp.result_type(kept), jnp.result_type(new)
+    rounds = jnp.issubdtype(held, jnp.floating) and not jnp.issubdtype(given, jnp.complexfloating)
+    if given != held and not rounds and common_type(held, given) != held:
+        raise TypeError(
+            f"the buffer holds example{jax.tree_util.keystr(path)} as {held}, which would truncate the {given} values "
+            f"of this batch. Give ReplayBuffer.empty that part of the example as {given}."
+        )

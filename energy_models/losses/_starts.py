@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike, Float, PRNGKeyArray, PyTree
 
 from energy_models.core.descent import as_state
+from energy_models.core.precision import accumulator_type, widen
 from energy_models.core.problem import Problem
 from energy_models.core.result import Descent
 from energy_models.core.status import Status
@@ -57,15 +58,18 @@ def best_of(
 
 def add_noise(x: PyTree, key: PRNGKeyArray, scale: Float[ArrayLike, ""], clamp: PyTree) -> PyTree:
     """x + scale · ε, but for the clamped entries."""
-    return jax.tree.map(lambda a, e: (a + scale * e).astype(a.dtype), x, normal_like(x, key, clamp))
+    return jax.tree.map(lambda a, e: (widen(a) + scale * e).astype(a.dtype), x, normal_like(x, key, clamp))
 
 
 def normal_like(x: PyTree, key: PRNGKeyArray, clamp: PyTree) -> PyTree:
-    """Standard normal noise in the shape of x, and 0 where it is clamped."""
+    """Standard normal noise in the shape of x, and 0 where it is clamped.
+
+    It is float32 or wider: a draw in bfloat16 has only 128 values, no tails and a mean below 0.
+    """
     leaves, structure = jax.tree.flatten(x)
     keys = jax.random.split(key, len(leaves))
-    noise = [jax.random.normal(k, a.shape, a.dtype) for k, a in zip(keys, leaves, strict=True)]
-    return keep_clamped(jax.tree.unflatten(structure, noise), jax.tree.map(jnp.zeros_like, x), clamp)
+    noise = [jax.random.normal(k, a.shape, accumulator_type(a)) for k, a in zip(keys, leaves, strict=True)]
+    return keep_clamped(structure.unflatten(noise), structure.unflatten(map(jnp.zeros_like, noise)), clamp)
 
 
 def keep_clamped(new: PyTree, old: PyTree, clamp: PyTree) -> PyTree:

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from energy_models.core.precision import accumulator_type
 from energy_models.core.validation import require_count, require_positive_number, require_shape
 
 _OVERSAMPLING, _POWER_ITERATIONS = 32, 2
@@ -119,7 +120,7 @@ class BlurredGaussian(nnx.Module):
 
     def sample(self, key: PRNGKeyArray, sigma: Float[ArrayLike, ""] = 0.0) -> Float[Array, " P"]:
         """One draw."""
-        noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
+        noise = jax.random.normal(key, self.mean.shape, accumulator_type(self.mean.dtype))
         return self.mean[...] + self._times(lambda v: jnp.sqrt(v + sigma**2), noise)
 
     def _times(self, fn: Callable[[Array], Array], vector: Float[Array, " P"]) -> Float[Array, " P"]:

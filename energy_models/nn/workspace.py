@@ -10,6 +10,7 @@ from jax.scipy.special import entr
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from energy_models.core.precision import accumulator_type
 from energy_models.core.result import Descent
 from energy_models.core.validation import require_boolean, require_choice, require_count, require_positive_number
 from energy_models.energies.modern import Separation
@@ -215,7 +216,8 @@ class Workspace(nnx.Module):
         memory, writes = self.memory[...], self.writes[...]
         if self.reset_every is None:
             return memory
-        fresh = jax.random.normal(jax.random.fold_in(jax.random.key(0), writes), memory.shape, memory.dtype)
+        key = jax.random.fold_in(jax.random.key(0), writes)
+        fresh = jax.random.normal(key, memory.shape, accumulator_type(memory)).astype(memory.dtype)
         return jnp.where((writes > 0) & (writes % self.reset_every == 0), fresh, memory)
 
 

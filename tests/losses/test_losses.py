@@ -10,6 +10,7 @@ from flax import nnx
 
 import energy_models as em
 from energy_models.losses import ReplayBuffer
+from energy_models.losses._starts import add_noise
 
 A = np.array([[2.0, 0.5, 0.0], [0.5, 1.0, 0.2], [0.0, 0.2, 1.5]])
 B, TARGET, ZERO = np.array([1.0, -1.0, 0.5]), np.array([0.3, 0.2, -0.4]), np.zeros(3)
@@ -185,3 +186,29 @@ def test_replay_continues_a_descent_and_is_checkpointed_with_the_run(tmp_path):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [(em.losses.denoising_score_matching, {"sigma": 0.01}), (em.losses.equilibrium_matching, {"share": 0.9})],
+)
+def test_data_in_bfloat16_gets_the_noise_of_float32(loss, options):
+    x, key = jnp.linspace(1, 2, 65), jax.random.key(0)  # exact in both types
+
+    def of(x):
+        return loss(lambda y: 3000 * jnp.sum((y - jnp.linspace(1, 2, 65)) ** 2), x, key, **options)
+
+    assert of(x.astype(jnp.bfloat16)) == of(x)
+
+
+def test_a_start_in_bfloat16_is_the_rounded_start_of_float32():
+    narrow, wide = (add_noise(jnp.zeros(500, kind), jax.random.key(0), 1.0, None) for kind in (jnp.bfloat16, float))
+    np.testing.assert_array_equal(narrow, wide.astype(jnp.bfloat16), strict=True)
+
+
+@pytest.mark.parametrize(("example", "given"), [(0, 0.5), (False, 2), (np.uint8(0), 300), (0.0, 1j)])
+def test_a_buffer_refuses_what_it_would_truncate_and_the_cure_works(example, given):
+    batch = {"state": jnp.full(2, given)}
+    with pytest.raises(TypeError, match=rf"example\['state'\] as \w+, .* as {batch['state'].dtype}\."):
+        ReplayBuffer.empty({"state": example}, 2).add(batch)
+    assert (ReplayBuffer.empty({"state": batch["state"][0]}, 2).add(batch).entries["state"] == given).all()

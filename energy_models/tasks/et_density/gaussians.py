@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from energy_models.core.precision import accumulator_type
 from energy_models.nn import BlurredGaussian
 from energy_models.nn.density import Denoiser
 from energy_models.tasks.images import as_images, image_rows
@@ -30,7 +31,7 @@ def denoising_losses(
     """Each image's mean of (σ ∇E(x + σε) − ε)² at σ = 0.3. The keys fix ε, so all methods get the same."""
 
     def one(image: Array, key: PRNGKeyArray) -> Array:
-        noise = jax.random.normal(key, image.shape, image.dtype)
+        noise = jax.random.normal(key, image.shape, accumulator_type(image))
         return jnp.mean((model.noise(image + SCORED_LEVEL * noise, SCORED_LEVEL) - noise) ** 2)
 
     return jax.vmap(one)(images, keys)
