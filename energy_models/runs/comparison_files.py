@@ -85,7 +85,7 @@ def _headline(entry: Entry) -> dict[str, object]:
 
 
 def _note(comparison: Comparison) -> str:
-    return summary.summary_note(comparison) + " The row in bold is the best on validation data." * bool(comparison.best)
+    return summary.summary_note(comparison) + summary.bold_note(comparison)
 
 
 def _page(comparison: Comparison, title: str, pictures: list[Picture]) -> str:

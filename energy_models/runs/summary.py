@@ -38,7 +38,8 @@ def summary_grid(comparison: Comparison) -> Grid:
             spreads, count = [spread and Spread(spread.mean, None) for spread in spreads], ""
         rows.append([f"baseline: {label(name).name}", *[""] * (len(settings) - 1), *map(shown, spreads), count])
     best = next((number for number, group in enumerate(groups) if group is comparison.best), None)
-    return Grid([*settings, *headers.values(), "count"], rows, len(settings), best, len(groups))
+    bold = len(groups) if comparison.nested else best
+    return Grid([*settings, *headers.values(), "count"], rows, len(settings), bold, len(groups))
 
 
 def summary_note(comparison: Comparison) -> str:
@@ -49,6 +50,13 @@ def summary_note(comparison: Comparison) -> str:
         direction = "lower" if comparison.ranking.startswith("-") else "higher"
         note += f" For the {comparison.about.label(comparison.main or '').name}, {direction} is better."
     return note
+
+
+def bold_note(comparison: Comparison) -> str:
+    """What the summary's row in bold is, if it has one."""
+    if comparison.nested:
+        return " The row in bold is the result, by nested cross-validation."
+    return " The row in bold is the best on validation data." * bool(comparison.best)
 
 
 def opening(comparison: Comparison) -> list[Block]:

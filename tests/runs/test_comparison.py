@@ -10,6 +10,7 @@ import pytest
 import energy_models as em
 from energy_models.runs import comparison_figures
 from energy_models.runs.comparing import Comparison
+from energy_models.runs.comparison_files import summary_text
 from energy_models.runs.summary import choice_sentence, summary_grid
 from energy_models.runs.tables import Grid, latex_text, markdown_text
 from energy_models.tasks.lookup import available_task
@@ -154,6 +155,10 @@ def test_in_cross_validation_each_fold_chooses_by_its_own_validation_part(tmp_pa
 
     comparison = compared(run(0.1, [1.0, 4.0], [5.0, 1.0]), run(0.2, [3.0, 3.0], [2.0, 7.0]))
     assert summary_grid(comparison).rows[2] == ["chosen within each fold", "", "6.000 ± 1.414", "2"]
+    assert [line.split("**")[1] for line in summary_text(comparison).splitlines() if "**" in line] == [
+        "chosen within each fold"
+    ]
+    assert "in bold is the result" in summary_text(comparison)
     assert "chosen within each fold: 6.000" in choice_sentence(comparison)
     assert "had no part" not in choice_sentence(comparison)
     assert not compared(made_up_sweep(tmp_path / "seeds")).nested
