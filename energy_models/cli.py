@@ -64,10 +64,14 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("-h", "--help", action="store_true", help="show this help, and the settings")
         command.add_arguments(sub)
         if command.uses_devices:
-            sub.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=_IMPORT)
+            _add_import_flag(sub)
             add_host_flags(sub)
         sub.set_defaults(command=command, parser=sub)
     return parser
+
+
+def _add_import_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=_IMPORT)
 
 
 def _train_arguments(parser: argparse.ArgumentParser, folder: str = "runs/TASK") -> None:
@@ -246,6 +250,7 @@ def _report(options: argparse.Namespace) -> None:
 
 def _export_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, "a run folder, which is not changed")
+    _add_import_flag(parser)
     parser.add_argument("--out", required=True, metavar="FILE.safetensors")
     parser.add_argument("--fold", type=int, default=1, metavar="K", help="of a run with several folds or seeds, from 1")
 

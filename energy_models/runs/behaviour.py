@@ -16,8 +16,10 @@ from energy_models._version import __version__
 from energy_models.errors import InputError
 from energy_models.runs.folder import RunFolder
 from energy_models.runs.metrics import read_metrics
+from energy_models.runs.own_parts import measure_parts, require_same_parts
 from energy_models.training.loop import State, Trainer
 from energy_models.training.models import Models, Weights
+from energy_models.training.precise_updates import are_plain
 from energy_models.training.task import has_weight_source, is_built_in
 
 _LOSS, _UPDATE = ("loss", "gradient_norm"), ("update_norm",)
@@ -43,19 +45,28 @@ def measure(trainer: Trainer, state: State, jitter: float = 0.0) -> dict[str, An
     numbers["update_norm"] = math.sqrt(sum(np.sum(np.abs(change).astype(float) ** 2) for change in changes))
     finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
     context = {"steps": trainer.task.steps, "replicas": devices.replicas, "arithmetic": _arithmetic()}
+    context |= {"precise_updates": True, "parts": measure_parts(trainer.models)}
     return {**finite, **context, "energy_models": __version__}
+
+
+def predates_precise_updates(trainer: Trainer, notes: dict[str, Any]) -> bool:
+    """Whether a checkpoint's optimiser worked on narrow or complex weights as they are, as up to format 2."""
+    return not notes.get("precise_updates") and not are_plain(trainer.models.one.params)
 
 
 def require_same_behaviour(trainer: Trainer, state: State, notes: dict[str, Any], folder: RunFolder, own: Any) -> None:
     """Refuse to go on from a checkpoint whose step was another. `own` is the optimiser passed to `em.fit`, if any."""
+    require_same_parts(trainer.models, notes.get("parts", {}), folder.path)
+    corrected = predates_precise_updates(trainer, notes)
     if "steps" not in notes:
-        return _require_same_first_steps(trainer, folder, own)
+        return None if corrected else _require_same_first_steps(trainer, folder, own)
     if trainer.feeder.packer is not None and notes.get("replicas") != trainer.devices.replicas:
         return None  # other packs draw other noise
     if own is None and is_built_in(trainer.task) and notes.get("energy_models") != __version__:
         return None  # a release may correct a loss
     # The task's own optimiser is compared by its settings, and its schedule follows the number of steps.
     names = _LOSS + _UPDATE if own is not None or notes["steps"] == trainer.task.steps else _LOSS
+    names = ("loss",) if corrected else names
     if differing := _differing(trainer, state, notes, names):
         if notes["steps"] != trainer.task.steps:  # a loss may follow the number of steps too
             differing = _differing(_for_steps(trainer, notes["steps"], own), state, notes, names)

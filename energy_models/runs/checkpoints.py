@@ -84,7 +84,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     def notes(self) -> dict[str, Any]:
         """The JSON that was saved with the newest checkpoint."""
         with self._reading():
-            return dict(self._manager.metadata(self.latest).custom_metadata or {})
+            return dict(ocp.metadata.get_step_metadata(literal(self.path / str(self.latest))).custom_metadata or {})
 
     def save(self, step: int, items: Items, notes: dict[str, Any] | None = None) -> None:
         """Start saving in the background. The arrays may be donated as soon as this returns."""

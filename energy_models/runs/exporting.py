@@ -17,6 +17,7 @@ from energy_models._version import __version__
 from energy_models.errors import InputError
 from energy_models.runs.folder import RunFolder, to_json
 from energy_models.runs.history import TaskFinder
+from energy_models.runs.own_parts import measure_parts, require_same_parts
 from energy_models.runs.recipes import FORMAT, Recipe, config_text, require_format
 from energy_models.training.models import Models, Weights, shape_difference
 from energy_models.training.settings import dotted, nested
@@ -44,6 +45,7 @@ def export_model(model: Any, task: Task, facts: Facts, step: int, out: str | os.
         "step": str(step),
         "config": _config(task),
         "facts": to_json(facts),
+        "parts": to_json(measure_parts(models)),
     }
     try:
         content = safetensors.numpy.save(arrays, metadata)
@@ -63,6 +65,7 @@ def import_model(path: str | os.PathLike[str], find_task: TaskFinder, kind: type
                 raise InputError(f"{path}: was not written by `energy-models export`.")
             require_format(version := int(metadata[_FORMAT_KEY]), path)
             name, table, facts = metadata["task"], tomllib.loads(metadata["config"]), json.loads(metadata["facts"])
+            parts = json.loads(metadata.get("parts", "{}"))
             arrays = {key: file.get_tensor(key) for key in names}
     except InputError:
         raise
@@ -76,6 +79,7 @@ def import_model(path: str | os.PathLike[str], find_task: TaskFinder, kind: type
     models = Models(Recipe(os.fspath(path), name, version, table).as_task(kind), facts, 1)
     if difference := shape_difference(arrays, jax.eval_shape(lambda it: jax.tree.map(_storable, it), _all(models.one))):
         raise InputError(f"{path}: holds weights that do not fit its task: {difference}.")
+    require_same_parts(models, parts, path)
     return models.merge(Weights(*({key: _like(part[key], arrays[key]) for key in part} for part in models.one)))
 
 

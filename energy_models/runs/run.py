@@ -29,6 +29,7 @@ from energy_models.runs.history import (
     open_data,
 )
 from energy_models.runs.metrics import read_metrics
+from energy_models.runs.own_parts import has_own_parts, require_same_parts
 from energy_models.runs.recipes import FORMAT
 from energy_models.runs.results import Choice, baseline_results, choose, held_out_results
 from energy_models.training.averaging import in_types_of
@@ -39,7 +40,7 @@ from energy_models.training.models import Models, Weights, shape_difference
 from energy_models.training.official_splits import origin_of_test
 from energy_models.training.scoring import Scorer
 from energy_models.training.settings import flatten, unknown
-from energy_models.training.task import Fold, Task, keeps_best, task_name
+from energy_models.training.task import Fold, Task, is_built_in, keeps_best, task_name
 from energy_models.training.unused import require_all_used, without_unused
 
 Model = TypeVar("Model")
@@ -95,6 +96,7 @@ class Run:
         """The model, which must be of a kind that serves a command's purpose."""
         if not isinstance(self.model, kind):
             raise InputError(f"{self.path}: is a run of {task_name(self.task)}, whose model does not {purpose}.")
+        self._require_same_parts()
         return self.model
 
     def with_descent(self, *, steps: int | None = None, rule: str | None = None, restarts: int | None = None) -> "Run":
@@ -139,6 +141,8 @@ class Run:
             The scores under "test", whatever the split, with "scored_step" and each of these options that was given.
             Baselines descend as they were trained to.
         """
+        self._require_same_parts()
+        as_stored = "models" not in vars(self) and self.task == self._history.task  # nobody has changed the model
         asked = {"split": split, "descent_steps": descent_steps, "rule": rule, "restarts": restarts}
         run, facts = self.with_descent(steps=descent_steps, rule=rule, restarts=restarts), self.manifest.facts
         dataset, split = self.task.conform(self.open_data(data, encoding), facts), split or "test"
@@ -147,6 +151,8 @@ class Run:
         notes |= origin_of_test(dataset) if split == "test" else {}
         sources = [fold.test for fold in folds]
         scores = run.scores(sources)
+        if as_stored and own and split == "test" and run is self:
+            self._warn_of_another_score(scores["test"])
 
         can_fit = folds[0].train is not None and split not in ("train", "validation")
         baselines = baseline_results(self.task, folds, facts) if can_fit or not self.task.fits_baselines else {}
@@ -184,6 +190,7 @@ class Run:
             raise InputError(f"{self.path}: has the folds or seeds 1 to {self.manifest.folds}, and no fold {fold!r}.")
         if type(self.task) is not type(self._history.task):
             raise InputError("another descent is no setting, and so cannot be stored. Export the run itself.")
+        self._require_same_parts()
         step = self._checkpoint[1].steps[fold - 1]
         written = export_model(self.models[fold - 1], self.task, self.manifest.facts, step, out)
         return written | {"fold": fold, "folds": self.manifest.folds, "finished": self.results is not None}
@@ -215,6 +222,24 @@ class Run:
     def folds(self, data: Dataset) -> Sequence[Fold]:
         """The folds of the run's own data."""
         return self._history.folds(data, self.task)
+
+    def _require_same_parts(self) -> None:
+        if self.folder.has_checkpoint() and has_own_parts(self._as_trained):
+            with Checkpoints(self.folder.checkpoints, read_only=True) as checkpoints:
+                require_same_parts(self._as_trained, checkpoints.notes().get("parts", {}), self.path)
+
+    def _warn_of_another_score(self, scores: dict[str, float]) -> None:
+        """For the code that `_require_same_parts` cannot try: a user's task, and the parts of a run of format 2."""
+        if is_built_in(self.task) and not has_own_parts(self._as_trained):
+            return
+        for name, was in (self.results or {}).get("test", {}).items():
+            if was is not None and not np.isclose(now := scores.get(name, was), was, rtol=1e-3, atol=1e-6):
+                logger.warning(
+                    "%s: the test %s was %.6g after training and is now %.6g, with the same weights and data. "
+                    "Has the code of its task, model, attention or terms been edited?",
+                    *(self.path, name, was, now),
+                )
+                return
 
     def _own_folds(self, data: Dataset, split: str) -> Sequence[Fold]:
         """With the named split in the place of the test data."""

@@ -5,6 +5,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from energy_models.errors import Interrupted
 from energy_models.runs import behaviour
 from energy_models.runs.callbacks import Callback, Callbacks
@@ -14,6 +17,7 @@ from energy_models.runs.logger import Logger
 from energy_models.runs.signals import stop_requests
 from energy_models.training.devices import largest_of_hosts
 from energy_models.training.loop import State, Trainer
+from energy_models.training.precise_updates import PreciseState
 
 
 class Progress(NamedTuple):
@@ -26,9 +30,22 @@ class Progress(NamedTuple):
 def resume(trainer: Trainer, folder: RunFolder, own_optimizer: Any) -> Progress:
     """The newest checkpoint. A stop holds until the run is given more steps."""
     with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
-        state, notes = to_state(checkpoints.restore(to_items(trainer.shapes))), checkpoints.notes()
+        notes = checkpoints.notes()
+        state = _restored(trainer, checkpoints, notes)
     behaviour.require_same_behaviour(trainer, state, notes, folder, own_optimizer)
     return Progress(state, notes.get("stopped_by") if notes.get("steps") == trainer.task.steps else None)
+
+
+def _restored(trainer: Trainer, checkpoints: Checkpoints, notes: dict[str, Any]) -> State:
+    items = to_items(trainer.shapes)
+    if not behaviour.predates_precise_updates(trainer, notes):
+        return to_state(checkpoints.restore(items))
+    inner, remainders = items["progress"]["optimizer"]
+    items["progress"]["optimizer"] = inner
+    items = checkpoints.restore(items)
+    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), remainders)
+    items["progress"]["optimizer"] = PreciseState(items["progress"]["optimizer"], zeros)
+    return to_state(items)
 
 
 def run_steps(

@@ -16,6 +16,7 @@ from energy_models.errors import InputError
 from energy_models.training.devices import Devices, largest_of_hosts
 from energy_models.training.feeding import Batches, Feeder
 from energy_models.training.models import Models, Weights
+from energy_models.training.precise_updates import precisely
 from energy_models.training.scoring import Scorer
 from energy_models.training.step import TrainState, train_step
 from energy_models.training.task import Fold, Scores, keeps_best, ranking
@@ -47,6 +48,7 @@ class Trainer:
     def __init__(
         self, models: Models, folds: Sequence[Fold], optimizer: optax.GradientTransformation, devices: Devices
     ) -> None:
+        optimizer = precisely(optimizer, models.one.params)
         self.models, self.folds, self.optimizer, self.devices = models, folds, optimizer, devices
         self.task = models.task
         self.feeder = Feeder(models.task, models.facts, devices)

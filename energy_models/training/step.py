@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from energy_models.core.checks import check_monotone
+from energy_models.core.precision import widen
 from energy_models.core.result import Descent
 from energy_models.nn.accumulation import split_batch
 from energy_models.training.averaging import Params, in_types_of
@@ -98,7 +99,7 @@ def _gradient(models: Models, weights: Weights, batch: PyTree, key: PRNGKeyArray
         gradient, (state, metrics) = gradient_of(weights.params, state, *inputs)
         return (optax.tree.add_scale(total, 1 / parts, gradient), state), metrics
 
-    start = (optax.tree.zeros_like(weights.params), weights.state)
+    start = (optax.tree.zeros_like(jax.tree.map(widen, weights.params)), weights.state)
     (gradient, state), metrics = jax.lax.scan(
         add_part, start, (split_batch(batch, parts), jax.random.split(key, parts))
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,12 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import energy_models as em
 from energy_models import cli
+from energy_models.runs.own_parts import measure_parts
 from energy_models.tasks.lookup import configure
+from energy_models.training.models import Models
 from energy_models.training.task import with_metrics
 from energy_models.training.unused import require_all_used, used_by_baselines
+from tests.runs import kills
 from tests.tasks.test_every_setting import Planned
 
 exhaustive = pytest.mark.exhaustive
@@ -162,3 +166,64 @@ def test_a_subclass_gives_its_own_attention_or_is_told_why_not():
         require_all_used(with_model(kind="vit"))
     with pytest.raises(em.InputError, match="override build_attention"):
         with_model(attention=em.nn.KernelAttention(jnp.dot))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithParts(em.Task):
+    """A model that has the parts, and a loss that is quick to compile."""
+
+    steps: int = 1
+    batch_size: int = 8
+
+    def build(self, facts, rngs):
+        own = sys.modules["own_parts"]
+        terms = {"anchor": own.Anchor(4), "repulsion": own.repulsion}
+        return em.nn.ETBlock(4, heads=2, attention=own.kernel, terms=terms, rngs=rngs)
+
+    def loss(self, model, batch, key):
+        return jnp.mean((model.delta[...] - batch) ** 2)
+
+
+def test_an_edited_part_is_refused_wherever_the_run_is_used(tmp_path, monkeypatch, capsys, caplog, rng):
+    def imported(old="", new=""):
+        monkeypatch.setitem(sys.modules, "own_parts", module := types.ModuleType("own_parts"))
+        exec(MODULE.replace(old, new), vars(module))
+
+    kills.make_quick(monkeypatch)
+    imported()
+    run = em.fit(WithParts(), data := rng.normal(size=(40, 4)).astype(np.float32), out="run")
+    del sys.modules["own_parts"]
+    export = ["export", "run", "--task", f"{__name__}:WithParts", "--out", "model.safetensors", "--import", "own_parts"]
+    assert cli.main(export) == 0
+
+    imported("q @ k + bias", "bias + jnp.sum(k * q)")
+    assert em.load("run").evaluate(data)["test"] == run.results["test"]
+    assert not caplog.records
+    for name, edit in {
+        "anchor": ("0.01 *", "0.011 *"),
+        "repulsion": ("/ len(q)", "/ 2"),
+        "attention": ("q @ k + bias", "1.01 * q @ k + bias"),
+    }.items():
+        imported(*edit)
+        with pytest.raises(em.InputError, match=f"trained with another {name}"):
+            em.load("run").evaluate(data)
+    assert cli.main(export) == 2
+    assert "another attention" in capsys.readouterr().err
+    for use in (lambda: em.load_model("model.safetensors"), lambda: em.fit(WithParts(steps=2), data, out="run")):
+        with pytest.raises(em.InputError, match="another attention"):
+            use()
+    assert em.fit(WithParts(start_from="run"), data, out="new").results
+
+    imported()
+    monkeypatch.setattr(WithParts, "loss", lambda self, model, batch, key: jnp.mean(batch**4))
+    em.load("run").evaluate(data)
+    assert "with the same weights and data" in caplog.text
+
+
+def test_a_built_in_task_has_its_named_parts_measured():
+    __import__("own_parts")
+    for command in ("sudoku --model.kind et", SMALL["et-text"]):
+        task = task_of(f"{command} --model.dim 8 --model.memories 8", "recipe.toml")
+        readings = measure_parts(Models(task, {"alphabet": "ab"}, 1))
+        assert {name.rpartition(".")[2] for name in readings} == {"attention", "anchor", "repulsion"}
+        assert all(value > 0 for values in readings.values() for value in values)

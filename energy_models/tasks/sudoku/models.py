@@ -159,7 +159,8 @@ class ETSudoku(SudokuModel):
         **descent: Any,
     ) -> None:
         super().__init__(**descent)
-        self.beta, self.repel, dim = settings.beta, settings.repel, settings.dim
+        self.beta, self.repel = settings.beta, settings.repel
+        self.dim = dim = settings.dim
 
         def normal(scale: float, *shape: int) -> nnx.Param:
             return nnx.Param(scale * jax.random.normal(rngs.params(), shape))
@@ -171,18 +172,26 @@ class ETSudoku(SudokuModel):
         self.attention = attention.for_heads(settings.heads, float, rngs)
         self.terms = nnx.data({name: as_term(term, float, rngs) for name, term in terms.items()})
 
+    @property
+    def couplings(self) -> dict[str, tuple[ETAttention, Heads]]:
+        """As in an `ETBlock`."""
+        heads = Heads(self.wq[...], self.wk[...], self.beta, (self.repel,) * len(self.wq))
+        kernels = {name: term for name, term in self.terms.items() if isinstance(term, ETAttention)}
+        return {"attention": (self.attention, heads)} | {
+            name: (term, Heads.of_tokens(self.dim)) for name, term in kernels.items()
+        }
+
     def energy(self, shares: Shares) -> dict[str, Float[Array, ""]]:
-        tokens = (shares - 1 / 9) @ self.embedding[...]
+        tokens, couplings = (shares - 1 / 9) @ self.embedding[...], self.couplings
 
         def in_units(part: ETAttention, heads: Heads) -> Float[Array, "27 H 9"]:
             return jax.vmap(lambda unit: part.dense(heads, unit, per="head_token"))(tokens[UNITS])
 
-        each = in_units(self.attention, Heads(self.wq[...], self.wk[...], self.beta, (self.repel,) * len(self.wq)))
+        each = in_units(*couplings["attention"])
         if getattr(self.attention, "reduce", "logsumexp") == "logsumexp":
             # At a small β this constant would make up nearly all of the sum, and of its rounding.
             each -= (1 if self.repel else -1) * math.log(9) / self.beta
         terms = {"attention": jnp.sum(each), "memory": energies.dense_memory(tokens, self.memories[...])}
         for name, term in self.terms.items():
-            is_kernel = isinstance(term, ETAttention)
-            terms[name] = jnp.sum(in_units(term, Heads.of_tokens(tokens.shape[1]))) if is_kernel else term(tokens)
+            terms[name] = jnp.sum(in_units(*couplings[name])) if name in couplings else term(tokens)
         return {name: term / 9 for name, term in terms.items()}
