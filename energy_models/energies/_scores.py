@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from energy_models.core.precision import of_one_type
+from energy_models.kernels.centring import minus_half_squared_distance
+
 
 def sigmoid_score(q: Float[Array, " Y"], k: Float[Array, " Y"], bias: Float[ArrayLike, ""] = 0.0) -> Float[Array, ""]:
     """−softplus(q·k + bias), to be summed. Its update weighs each key by a sigmoid, so keys do not compete.
@@ -14,8 +17,12 @@ def sigmoid_score(q: Float[Array, " Y"], k: Float[Array, " Y"], bias: Float[Arra
 
 
 def distance_score(q: Float[Array, " Y"], k: Float[Array, " Y"]) -> Float[Array, ""]:
-    """−½‖q − k‖², for "logsumexp": a Gaussian kernel. Its update moves a query towards the mean of the near keys."""
-    return q @ k - q @ q / 2 - k @ k / 2
+    """−½‖q − k‖², for "logsumexp": a Gaussian kernel. Its update moves a query towards the mean of the near keys.
+
+    Inside any score that `pairwise` or a `KernelAttention` is given, it runs as a matrix product about a central key,
+    so an offset that queries and keys share costs no precision.
+    """
+    return minus_half_squared_distance(*of_one_type(q, k))
 
 
 def student_score(q: Float[Array, " Y"], k: Float[Array, " Y"]) -> Float[Array, ""]:

@@ -12,6 +12,7 @@ from energy_models.core.validation import require_boolean, require_choice, requi
 from energy_models.energies.edge_lists import Edges, Reduce
 from energy_models.energies.inputs import as_floats
 from energy_models.kernels.blocks import map_blocks, sum_blocks
+from energy_models.kernels.centring import central_key
 from energy_models.kernels.scores import Score, guarded, numbers_per_pair, of_all_pairs
 
 Relation = Callable[
@@ -33,7 +34,7 @@ def pairwise(
 
     Many pairs are taken a block of queries at a time, so memory is linear in N and M for the energy, its gradient
     and training through a descent. `q @ k` runs as one matrix product for the block, and `q @ q` once for each query.
-    `q - k` needs Y numbers for each pair, and is several times slower.
+    `q - k` needs Y numbers for each pair, and is several times slower: for a distance, call `distance_score`.
 
     Args:
         fn: From one query (Y,), one key (Y,) and `args` to a number. It may close over arrays, traced ones too.
@@ -70,7 +71,11 @@ def pairwise(
     def relation(head: Array, rows: Array) -> tuple[Array | None, None]:
         return None if seen is None else seen[rows], None
 
-    return head_energies(lambda q, k, _: jnp.asarray(fn(q, k, *args)), q[None], k[None], (), relation, reduce)[0, 0]
+    def score(q: Array, k: Array, _: Any) -> Array:
+        return jnp.asarray(fn(q, k, *args))
+
+    central = None if seen is None else seen.any(0)
+    return head_energies(score, q[None], k[None], (), relation, reduce, central=central)[0, 0]
 
 
 def without_padding(rows: Float[Array, "*H N Y"], valid: Bool[Array, " N"] | None) -> Float[Array, "*H N Y"]:
@@ -88,18 +93,23 @@ def head_energies(
     *,
     by_query: bool = False,
     blockwise: bool | None = None,
+    central: Bool[Array, " M"] | None = None,
 ) -> Float[Array, "H #N"]:
     """Σ_m exp(bias) fn or −log Σ_m exp(bias + fn), for each head and query, or summed over the queries to (H, 1).
 
-    `params` have a leading axis of heads. `blockwise` is by default chosen from the sizes.
+    `params` have a leading axis of heads. `blockwise` is by default chosen from the sizes. `central` marks the keys
+    about which a distance may be expanded; by default all.
     """
     q, k = of_one_type(q, k)
-    score, (heads, queries, _), q, k = guarded(fn, q.dtype), q.shape, widen(q), widen(k)
-    width = numbers_per_pair(score, q[0], jax.tree.map(lambda leaf: leaf[0], params))
+    dtype, (heads, queries, _), q, k = q.dtype, q.shape, widen(q), widen(k)
+    width = numbers_per_pair(
+        guarded(fn, dtype, jnp.zeros(q.shape[2], q.dtype)), q[0], jax.tree.map(lambda leaf: leaf[0], params)
+    )
     size = _block_size(queries, k.shape[1], width, blockwise)
 
     def of_head(inputs: Any) -> Array:
         head, q, k, params = inputs
+        score = guarded(fn, dtype, central_key(k, central))
 
         def of_block(block: tuple[Array, Array]) -> Array:
             seen, bias = relation(head, block[1])

@@ -1,5 +1,6 @@
 """A user's score of one query and one key, replayed with mixed precision and masks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from energy_models.core.compilation import equations
 from energy_models.core.precision import accumulator_type
+from energy_models.kernels.centring import expanded_about, minus_half_squared_distance
 
 Score = Callable[[Float[Array, " Y"], Float[Array, " Y"], PyTree], Float[Array, ""]]
 """Of a query, a key and their head's parameters."""
@@ -20,21 +22,28 @@ _SHARED, _QUERY, _KEY, _PAIR = range(4)  # what a value depends on, as bits
 class _Value(NamedTuple):
     array: Any
     depends: int
+    central: Callable[[], Any] | None = None
+    """For a value that depends on the key alone: computes what it is for the central key."""
 
 
-def guarded(fn: Score, dtype: Any) -> Callable[[Array, Array, PyTree, Bool[Array, ""] | None], Float[Array, ""]]:
+def guarded(
+    fn: Score, dtype: Any, centre: Float[Array, " Y"] | None = None
+) -> Callable[[Array, Array, PyTree, Bool[Array, ""] | None], Float[Array, ""]]:
     """`fn`, with a further argument that says whether the pair is seen.
 
     Its matrix products take operands of type `dtype`, and all else is in the type of its inputs. In a pair that is
     not seen, every value that depends on both sides is 1. Masking the result alone would leave 0 · ∞ in the gradient
     of a score such as 1/‖q − k‖, and masking q and k for each pair would leave no matrix products.
+
+    Given a central key, a distance between the two sides is expanded about it into products.
     """
 
     def score(q: Array, k: Array, params: PyTree, seen: Array | None) -> Array:
         traced, result = jax.make_jaxpr(lambda *inputs: fn(*inputs), return_shape=True)(q, k, params)
         if not isinstance(result, jax.ShapeDtypeStruct) or result.shape or jnp.iscomplexobj(result):
             raise ValueError(f"the score of one query and one key must be one real number, got {_shapes(result)}")
-        inputs = [_Value(q, _QUERY), _Value(k, _KEY), *(_Value(leaf, _SHARED) for leaf in jax.tree.leaves(params))]
+        key = _Value(k, _KEY, None if centre is None else lambda: centre)
+        inputs = [_Value(q, _QUERY), key, *(_Value(leaf, _SHARED) for leaf in jax.tree.leaves(params))]
         return jnp.asarray(_replay(traced, inputs, seen, dtype)[0].array, q.dtype)
 
     return score
@@ -65,16 +74,43 @@ def _replay(traced: core.ClosedJaxpr, inputs: Sequence[_Value], seen: Array | No
     for eqn in jaxpr.eqns:
         operands = list(map(read, eqn.invars))
         if eqn.primitive.name in ("jit", "pjit"):
-            known |= zip(eqn.outvars, _replay(eqn.params["jaxpr"], operands, seen, dtype), strict=True)
+            known |= zip(eqn.outvars, _replay(*_inside(eqn, operands), seen, dtype), strict=True)
             continue
         depends = _SHARED
         for operand in operands:
             depends |= operand.depends
         arrays = _apply(jaxpr, eqn, [operand.array for operand in operands], dtype)
-        for var, array in zip(eqn.outvars, arrays, strict=True):
+        central = _for_central_key(jaxpr, eqn, operands, dtype) if depends == _KEY else None
+        for number, (var, array) in enumerate(zip(eqn.outvars, arrays, strict=True)):
             masked = seen is not None and depends == _PAIR and jnp.issubdtype(array.dtype, jnp.floating)
-            known[var] = _Value(jnp.where(seen, array, 1) if masked else array, depends)  # type: ignore[arg-type]
+            own = None if central is None else functools.partial(central, number)
+            known[var] = _Value(jnp.where(seen, array, 1) if masked else array, depends, own)  # type: ignore[arg-type]
     return list(map(read, jaxpr.outvars))
+
+
+def _inside(eqn: core.JaxprEqn, operands: list[_Value]) -> tuple[core.ClosedJaxpr, list[_Value]]:
+    """What a call is replayed as, and on which values."""
+    sides = {operand.depends: operand for operand in operands}
+    is_distance = eqn.params["name"] == minus_half_squared_distance.__name__ and sides.keys() == {_QUERY, _KEY}
+    if not is_distance or (central := sides[_KEY].central) is None:
+        return eqn.params["jaxpr"], operands
+    centre = jnp.nan_to_num(jax.lax.stop_gradient(central()), posinf=0, neginf=0)  # a cosine is NaN at the origin
+    operands = [_Value(centre, _SHARED), *operands]
+    return jax.make_jaxpr(expanded_about)(*(operand.array for operand in operands)), operands
+
+
+def _for_central_key(
+    jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[_Value], dtype: Any
+) -> Callable[[int], Array] | None:
+    """From the number of an equation's result to its value for the central key. Only a distance asks."""
+    if not any(operand.central for operand in operands):
+        return None
+
+    @functools.cache
+    def result(number: int) -> Array:
+        return _apply(jaxpr, eqn, [it.central() if it.central else it.array for it in operands], dtype)[number]
+
+    return result
 
 
 def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Any], dtype: Any) -> Sequence[Array]:

@@ -20,6 +20,7 @@ from energy_models.energies.inputs import as_betas, as_mask, as_tokens
 from energy_models.energies.pairs import Relation, edge_scores, head_energies, without_padding
 from energy_models.errors import InputError
 from energy_models.kernels.blockwise import Visibility
+from energy_models.kernels.centring import central_key
 from energy_models.kernels.scores import guarded, of_all_pairs
 from energy_models.kernels.shared import alibi_bias, rotate
 from energy_models.nn.et_attention import ETAttention, Heads, SoftmaxAttention
@@ -102,7 +103,7 @@ class KernelAttention(ETAttention):
             return seen.dense(tokens), _bias(heads, head, rows, tokens)
 
         q, k = _prepared(heads, without_padding(heads.queries(g), valid), without_padding(k, valid), jnp.arange(tokens))
-        return self._energy(heads, q, k, relation, per)
+        return self._energy(heads, q, k, relation, per, valid)
 
     def on_edges(
         self,
@@ -130,7 +131,8 @@ class KernelAttention(ETAttention):
             return window.seen_from(places, heads.self_attention), _bias(heads, head, places, keys.shape[1])
 
         q, k = _prepared(heads, heads.queries(g), without_padding(keys, window.filled), window.positions)
-        return self._energy(heads, q, k, relation, "token")
+        oldest = jnp.arange(len(window.filled)) == jnp.argmax(window.filled)  # any other is later than some query
+        return self._energy(heads, q, k, relation, "token", oldest)
 
     def weights(self, heads: Heads, g: Float[Array, "N D"]) -> Float[Array, "H N N"]:
         """The softmax of the scores. In a sum pairs do not compete, and each has the weight exp(bias), or 1."""
@@ -153,20 +155,24 @@ class KernelAttention(ETAttention):
     def _score(self, q: Array, k: Array, params: dict[str, Array]) -> Array:
         return self.score(q, k, **params)
 
-    def _energy(self, heads: Heads, q: Array, k: Array, relation: Relation, per: Per) -> Array:
+    def _energy(self, heads: Heads, q: Array, k: Array, relation: Relation, per: Per, central: Array | None) -> Array:
         if heads.implementation not in _BLOCKWISE:
             raise InputError(
                 f"the implementation {heads.implementation} computes only softmax attention. "
                 f"For another kernel, choose from {', '.join(_BLOCKWISE)}."
             )
         options: dict[str, Any] = {"by_query": "token" in (per or ""), "blockwise": _BLOCKWISE[heads.implementation]}
-        return _over_heads(heads, head_energies(self._score, q, k, self._values, relation, self.reduce, **options), per)
+        each = head_energies(self._score, q, k, self._values, relation, self.reduce, central=central, **options)
+        return _over_heads(heads, each, per)
 
     def _all_scores(self, heads: Heads, queries: Array, keys: Array) -> tuple[Float[Array, "H N N"], Array]:
         q, k = _prepared(heads, heads.queries(queries), heads.keys(keys), jnp.arange(len(keys)))
-        score, seen = guarded(self._score, q.dtype), ~jnp.eye(len(keys), dtype=bool) | heads.self_attention
-        scores = jax.vmap(lambda q, k, own: of_all_pairs(score, q, k, own, seen))(widen(q), widen(k), self._values)
-        return scores, seen
+        seen = ~jnp.eye(len(keys), dtype=bool) | heads.self_attention
+
+        def of_head(q: Array, k: Array, own: Any) -> Array:
+            return of_all_pairs(guarded(self._score, q.dtype, central_key(k, None)), widen(q), widen(k), own, seen)
+
+        return jax.vmap(of_head)(q, k, self._values), seen
 
 
 NAMED: dict[str, Callable[[], ETAttention]] = {

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import energy_models as em
 from energy_models.core.compilation import equations
 from energy_models.energies import pairs, pairwise
+from energy_models.nn.window import Window
 
 REDUCTIONS = ["sum", "logsumexp"]
 
@@ -184,3 +185,40 @@ def test_no_pairs_have_no_energy(reduce):
 def test_bad_input_is_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(lambda: pairwise(**{"fn": jnp.dot, "q": np.ones((2, 3)), "k": np.ones((4, 3))} | change))
+
+
+def _shifted_distance(q, k):
+    return jnp.exp(em.energies.distance_score(2 * k + 1, 2 * q + 1) / 32)
+
+
+@pytest.mark.parametrize("score", [em.energies.distance_score, em.energies.student_score, _shifted_distance])
+def test_an_offset_an_outlier_or_padding_costs_a_distance_no_precision(rng, score):
+    q, k = np.round(256 * rng.normal(size=(2, 20, 8))).astype(np.float32) / 256  # exact at any of the offsets
+    k[0], k[1], mask = 3000, np.nan, np.broadcast_to(np.arange(20) != 1, (20, 20))
+
+    def by_pair(q, k):  # from the differences
+        scores = jax.vmap(jax.vmap(score, (None, 0)), (0, None))(q, jnp.nan_to_num(k))
+        return -jax.nn.logsumexp(scores, 1, where=mask).sum()
+
+    expected = jax.jit(jax.value_and_grad(by_pair, (0, 1)))(q, k)
+    ours = jax.jit(jax.value_and_grad(functools.partial(pairwise, score, reduce="logsumexp", mask=mask), (0, 1)))
+    for offset in (0, 1000, -10_000):
+        for found, exact in zip(*map(jax.tree.leaves, (ours(q + offset, k + offset), expected)), strict=True):
+            np.testing.assert_allclose(found, exact, rtol=0, atol=2e-5 * np.abs(exact).max())
+
+
+def test_every_form_of_a_blocks_distance_attention_ignores_an_offset(rng):
+    part = em.nn.KernelAttention(em.energies.distance_score, reduce="logsumexp")
+    heads, g = em.nn.Heads.of_tokens(8), np.round(256 * rng.normal(size=(6, 8))).astype(np.float32) / 256
+
+    @jax.jit
+    def forms(g):
+        energies = (
+            lambda g: part.dense(heads, g),
+            lambda g: part.on_edges(heads, g, *np.tril_indices(6)).sum(),
+            lambda g: part.in_context(heads, g, heads.keys(g), Window(6, 6)).sum(),
+        )
+        return [part.weights(heads, g), *(jax.grad(energy)(g) for energy in energies)]
+
+    for found, exact in zip(forms(g + 1000), forms(g), strict=True):
+        np.testing.assert_allclose(found, exact, rtol=0, atol=2e-5 * np.abs(exact).max())
