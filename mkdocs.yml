@@ -12,6 +12,7 @@ nav:
           - Writing and testing an energy: energies.md
           - Your own attention: attention.md
           - Training at the minimum: equilibrium.md
+          - Layers in your own model: layers.md
           - Your own training loop: own-loop.md
           - Landscapes: landscapes.md
       - Experiments:

@@ -145,7 +145,13 @@ def context_attention(
         require_shape("positions", positions, "N", N=len(g))
         q, keys = rotate(q, positions), rotate(keys, jnp.arange(count))
     q = (beta[:, None, None] * q.astype(beta.dtype)).astype(keys.dtype)
-    return sum_heads(_plain_logsumexp(q, keys, mask, bias), beta, repel, per)
+    if mask is None:
+        return sum_heads(_plain_logsumexp(q, keys, None, bias), beta, repel, per)
+    # A weight of 0 times NaN is NaN, so such a key is zeroed, and only the queries that see it get NaN.
+    broken = ~jnp.isfinite(keys).all(-1)
+    rows = _plain_logsumexp(q, jnp.where(broken[..., None], 0, keys), mask, bias)
+    sees_broken = (mask.reshape(-1, *mask.shape[-2:]) & broken[:, None]).any(-1)
+    return sum_heads(rows * jnp.where(sees_broken, jnp.nan, 1).astype(rows.dtype), beta, repel, per)
 
 
 def sum_heads(

@@ -69,7 +69,9 @@ def as_edges(
     given = jnp.stack([jnp.asarray(senders), jnp.asarray(receivers)]).astype(jnp.int32)
     safe = jnp.clip(given, 0, nodes - 1)
     stray = jnp.any(present[None] & (safe != given))
-    return Edges(safe[0], safe[1], present if valid is None else present & valid[safe].all(0), stray, nodes)
+    present = present if valid is None else present & valid[safe].all(0)
+    # An absent edge becomes a loop, since its weight of 0 would carry a NaN from one end to the other.
+    return Edges(jnp.where(present, safe[0], safe[1]), safe[1], present, stray, nodes)
 
 
 def _by_edge(name: str, values: ArrayLike, present: Bool[Array, " E"], heads: int) -> Float[Array, "E #H"]:

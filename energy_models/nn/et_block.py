@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from energy_models import energies
 from energy_models.core.activations import LayerNorm
-from energy_models.core.descent import descend
+from energy_models.core.descent import as_state, descend
 from energy_models.core.problem import Point, Problem
 from energy_models.core.result import Descent
 from energy_models.core.rules import Step, StepRule
@@ -25,6 +25,7 @@ from energy_models.nn.counting import product_flops
 from energy_models.nn.et_attention import ETAttention, Heads, SoftmaxAttention
 from energy_models.nn.et_kernels import as_attention
 from energy_models.nn.et_terms import as_term, call_term, require_each_token_alone
+from energy_models.nn.layer_inputs import Batch, Mask, Valid, as_rows, nan_if_additive, require_dropout, with_filler
 
 MemoryKind = Literal["relu", "logsumexp", "gelu"]
 
@@ -34,8 +35,8 @@ class ETBlock(nnx.Module):
 
         x ← x − step · ∂E/∂g,    g = γ (x − mean x) / √(var x + ε) + δ
 
-    γ and a learned β are stored as logarithms, so training cannot make them negative. Methods take
-    one example of shape (N, D); `jax.vmap` batches them.
+    γ and a learned β are stored as logarithms, so training cannot make them negative. A call, `descend` and
+    `energy` take tokens of shape (*B, N, D), and each example descends by itself.
 
     Args:
         dim: The tokens' width D.
@@ -59,8 +60,11 @@ class ETBlock(nnx.Module):
             own curve. They get the keywords `valid` and `per="token"` when the block's own terms do.
             A `KernelAttention` among them scores pairs of the tokens g themselves, as one head with β = 1, and sees
             the pairs that attention sees. In a `CausalET` or a `GraphBlock`, no other term may couple tokens.
+        dropout: The share of each head's pairs that attention does not see, in calls that pass a `key`. They are
+            drawn once, so that the whole descent has one energy.
         eps: The norm's ε.
-        dtype: The type of the energies' matrix products, say bfloat16. Sums stay in float32.
+        dtype: The type of the energies' matrix products, say bfloat16. Sums stay in float32, and the output has
+            the input's type.
         param_dtype: The type of the parameters.
         recompute: Recompute each step in the backward pass, to save memory.
         implementation: As in `energies.attention`. Edge lists have one form, and so has causal softmax attention.
@@ -85,6 +89,7 @@ class ETBlock(nnx.Module):
         key_term: bool = True,
         memory: MemoryKind = "relu",
         terms: Mapping[str, Any] | None = None,
+        dropout: float = 0.0,
         eps: float = 1e-5,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -101,11 +106,14 @@ class ETBlock(nnx.Module):
         require_choice("memory", memory, ("relu", "logsumexp", "gelu"))
         self._beta = head_dim**-0.5 if beta is None else beta
         require_positive_number("beta", self._beta)
+        require_dropout(dropout)
+        if dropout and not heads:
+            raise ValueError("dropout needs attention, but heads is 0")
         _require_terms(terms or {}, {"attention": heads, "memory": memories})
 
         self.dim, self.steps, self.step, self.eps = dim, steps, step, eps
         self.relative, self.key_term, self.param_dtype = relative, key_term, param_dtype
-        self.implementation = implementation
+        self.implementation, self.dropout = implementation, dropout
         with jax.ensure_compile_time_eval():
             self.repel = tuple(as_repelling(np.asarray(repel), heads).tolist())
         if not heads and np.any(repel):
@@ -133,7 +141,7 @@ class ETBlock(nnx.Module):
         terms = {name: as_term(term, param_dtype, rngs) for name, term in (terms or {}).items()}
         self.terms = nnx.data(terms)  # nnx.Dict would confuse a term named "values" with its method
 
-    def __call__(self, x: Float[Array, "N D"], **options: Any) -> Float[Array, "N D"]:
+    def __call__(self, x: Float[Array, "*B N D"], **options: Any) -> Float[Array, "*B N D"]:
         """The tokens after the descent. Takes the options of `descend`."""
         return self.descend(x, **options).state
 
@@ -170,37 +178,43 @@ class ETBlock(nnx.Module):
 
     def descend(
         self,
-        x: Float[Array, "N D"],
+        x: Float[Array, "*B N D"],
         *,
-        mask: Bool[Array, "*H N N"] | None = None,
-        valid: Bool[Array, " N"] | None = None,
+        mask: Mask = None,
+        valid: Valid = None,
+        key_tokens: Float[Array, "*#B N D"] | None = None,
+        key: PRNGKeyArray | None = None,
         **options: Any,
     ) -> Descent:
-        """The whole descent from `x`. `options` go to `em.descend`, and override the block's own."""
-        energy = functools.partial(self.energy, mask=mask, valid=valid)
-        if not self.key_term:
-            options["step"] = _QueriesOnly(energy, options.get("step", self.step))
-        return self.descend_on(energy, x, **options)
+        """The whole descent from `x`, with the batch axes in front of every field.
+
+        Args:
+            x: The tokens.
+            mask: (N, N), or as in Flax (*B, H or 1, N, N); true or 1 where query i sees key j.
+            valid: (*B, N); false for padding, which changes no result and is returned as it came.
+            key_tokens: Normalised tokens that stay fixed, from which the keys are taken instead, as in `energy`.
+            key: For dropout, and for a random step rule.
+            **options: They go to `em.descend`, and override the block's own.
+        """
+        batch, inputs = self._inputs("x", x, mask, valid, key_tokens)
+        clamp = options.pop("clamp", None), 2
+        return batch.map(functools.partial(self._descend_one, options), **inputs, key=batch.keys(key), clamp=clamp)
 
     def energy(
         self,
-        g: Float[Array, "N D"],
+        g: Float[Array, "*B N D"],
         *,
-        mask: Bool[Array, "*H N N"] | None = None,
-        valid: Bool[Array, " N"] | None = None,
-        key_tokens: Float[Array, "N D"] | None = None,
+        mask: Mask = None,
+        valid: Valid = None,
+        key_tokens: Float[Array, "*#B N D"] | None = None,
         per: Per = None,
     ) -> dict[str, Float[Array, "..."]]:
-        """The terms of the energy of normalised tokens. The keywords are those of `attention`.
+        """The terms of the energy of normalised tokens. The keywords are those of `descend` and `energies.attention`.
 
         Only attention has heads: the other terms are scalars for `per="head"`, and (N,) for "head_token".
         """
-        pairs: dict[str, Any] = {"mask": mask, "valid": valid, "key_tokens": key_tokens}
-        terms = self.further_terms(g, **pairs, per_token=per in ("token", "head_token"))
-        terms |= self._memory_term(g, valid, per_token=per in ("token", "head_token"))
-        if self.attention is not None:
-            terms["attention"] = self.attention.dense(self.couplings["attention"][1], g, **pairs, per=per)
-        return terms
+        batch, inputs = self._inputs("g", g, mask, valid, key_tokens)
+        return batch.map(functools.partial(self._energy_of_one, per=per), **inputs)
 
     def further_terms(
         self,
@@ -232,11 +246,25 @@ class ETBlock(nnx.Module):
         terms = {name: call_term(name, term, g, _options(valid, True)) for name, term in self._plain_terms.items()}
         return terms | self._memory_term(g, valid, per_token=True)
 
-    def descend_on(self, energy: Callable[[Array], Any], x: Float[Array, "N D"], **options: Any) -> Descent:
-        """A descent with the block's norm, steps and step rule, on an energy made of `couplings` and `token_terms`."""
+    def descend_on(
+        self,
+        energy: Callable[[Array], Any],
+        x: Float[Array, "N D"],
+        *,
+        valid: Bool[Array, " N"] | None = None,
+        **options: Any,
+    ) -> Descent:
+        """A descent with the block's norm, steps and step rule, on an energy made of `couplings` and `token_terms`.
+
+        Rows that are not `valid` are kept out of it: a NaN among them would stop a search, and spoil the gradients.
+        """
         require_shape("x", x, "N D", D=self.dim)
         options = {"steps": self.steps, "step": self.step, "recompute": self.recompute, **options}
-        return descend(energy, x, activation=options.pop("activation", self.norm), **options)
+        options.setdefault("activation", self.norm)
+        if (valid := Batch(()).valid(valid, len(x))) is None:
+            return descend(energy, x, **options)
+        run = descend(energy, with_filler(as_state(x), valid), **options)
+        return dataclasses.replace(run, state=jnp.where(valid[:, None], run.state, x))
 
     def flops(self, tokens: int) -> int:
         """The operations in one descent's matrix products: steps · (8NDHY + 6N²HY + 4NDM).
@@ -260,6 +288,56 @@ class ETBlock(nnx.Module):
         g = jax.ShapeDtypeStruct((tokens, self.dim), self.param_dtype)
         own = product_flops(jax.grad(own_energy), g, g, self) if self.terms or not is_softmax else 0
         return self.steps * (tokens * (width * attention + 4 * self.dim * memories) + own)
+
+    def _inputs(self, name: str, tokens: Any, mask: Mask, valid: Valid, key_tokens: Any) -> tuple[Batch, Any]:
+        """The batch axes, and the checked inputs for `Batch.map`."""
+        tokens = nan_if_additive(as_rows(name, tokens, "N D", D=self.dim), mask)
+        count = tokens.shape[-2]
+        if key_tokens is not None:
+            key_tokens = as_rows("key_tokens", key_tokens, "N D", N=count, D=self.dim)
+        batch = Batch.of(**{name: tokens}, key_tokens=key_tokens)
+        if mask is not None and np.shape(mask)[-2:] == (1, count) and count > 1:
+            raise ValueError(
+                f"a mask of shape {np.shape(mask)} hides only keys, but padding would also push the other tokens as "
+                "queries. Pass it as valid=, of shape (*batch, N)."
+            )
+        pairs = {"mask": (batch.mask(mask, self.heads, count, count), 3), "valid": (batch.valid(valid, count), 1)}
+        return batch, {"tokens": (tokens, 2), "key_tokens": (key_tokens, 2), **pairs}
+
+    def _descend_one(
+        self, options: Mapping[str, Any], tokens: Array, key: PRNGKeyArray | None, clamp: Any, **pairs: Any
+    ) -> Descent:
+        options, kept, valid = dict(options), None, pairs["valid"]
+        if self.dropout and key is not None:
+            key, for_dropout = jax.random.split(key)
+            kept = jax.random.bernoulli(for_dropout, 1 - self.dropout, (self.heads, len(tokens), len(tokens)))
+        energy = functools.partial(self._energy_of_one, kept=kept, **pairs)
+        if not self.key_term and pairs["key_tokens"] is None:
+            options["step"] = _QueriesOnly(energy, options.get("step", self.step))
+        if (mask := pairs["mask"]) is not None:  # a NaN that the mask cuts off from all tokens is padding too
+            usable = mask.any((0, 1)) | mask.any((0, 2)) | jnp.isfinite(tokens).all(1)
+            valid = usable if valid is None else valid & usable
+        return self.descend_on(energy, tokens, valid=valid, key=key, clamp=clamp, **options)
+
+    def _energy_of_one(
+        self,
+        tokens: Float[Array, "N D"],
+        mask: Bool[Array, "#H N N"] | None,
+        per: Per = None,
+        kept: Bool[Array, "H N N"] | None = None,
+        **pairs: Any,
+    ) -> dict[str, Float[Array, "..."]]:
+        mask, per_token = mask[0] if mask is not None and len(mask) == 1 else mask, per in ("token", "head_token")
+        terms = self.further_terms(tokens, mask=mask, **pairs, per_token=per_token)
+        terms |= self._memory_term(tokens, pairs["valid"], per_token=per_token)
+        if self.attention is None:
+            return terms
+        if kept is not None:
+            mask = kept if mask is None else kept & jnp.broadcast_to(mask, kept.shape)
+        attention = self.attention.dense(self.couplings["attention"][1], tokens, mask=mask, **pairs, per=per)
+        # A softmax gives the dropped pairs' weight to the others. A sum has to be scaled.
+        is_short = kept is not None and getattr(self.attention, "reduce", None) == "sum"
+        return terms | {"attention": attention / (1 - self.dropout) if is_short else attention}
 
     @property
     def _plain_terms(self) -> dict[str, Any]:

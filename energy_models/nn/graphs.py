@@ -29,8 +29,8 @@ class GraphBlock(nnx.Module):
     """
 
     def __init__(self, block: ETBlock, *, mixing: bool = False) -> None:
-        if block.relative or not block.key_term:
-            raise ValueError("a GraphBlock cannot take a block with relative=True or key_term=False")
+        if block.relative or not block.key_term or block.dropout:
+            raise ValueError("a GraphBlock cannot take a block with relative=True or key_term=False, or with dropout")
         if mixing and not block.heads:
             raise ValueError("mixing needs attention, but the block's heads is 0")
         self.block = block
@@ -72,7 +72,7 @@ class GraphBlock(nnx.Module):
             terms = self.energy(g, senders, receivers, **edges)
             return terms if options.get("groups") else jax.tree.map(jnp.sum, terms)
 
-        return self.block.descend_on(energy, x, **options)
+        return self.block.descend_on(energy, x, valid=edges.get("valid"), **options)
 
 
 class GraphET(nnx.Module):

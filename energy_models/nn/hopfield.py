@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from energy_models.core.activations import LayerNorm
 from energy_models.core.descent import descend
+from energy_models.core.precision import widen
 from energy_models.core.result import Descent
 from energy_models.core.validation import (
     require_boolean,
@@ -21,12 +22,21 @@ from energy_models.core.validation import (
     require_positive,
     require_shape,
 )
+from energy_models.energies.inputs import as_floats
 from energy_models.energies.modern import Separation, alpha_of, modern_terms, modern_weights
-
-Mask = Bool[ArrayLike, "*L N"] | None
+from energy_models.kernels.shared import contract
+from energy_models.nn.layer_inputs import Batch, Mask, Valid, as_rows, nan_if_additive, require_dropout
 
 _INPUTS = ("states", "stored", "values")
 _INITIAL = nnx.initializers.normal(0.02)
+
+
+class _Given(NamedTuple):
+    batch: Batch
+    states: Float[Array, "*#B L dim"]
+    stored: Float[Array, "*#B N stored_dim"]
+    values: Float[Array, "*#B N values_dim"] | None
+    seen: Bool[Array, "*#B #H L N"] | None
 
 
 class HopfieldAssociation(nnx.Module):
@@ -36,7 +46,7 @@ class HopfieldAssociation(nnx.Module):
         A = entmax_α(β q kᵀ), after steps − 1 reads q ← A k;    output = (A v) W_o + b_o
 
     The reads descend `modern_hopfield` for each head and state, with k as the patterns. The output
-    lives in another space, and has no energy. Methods take one example; `jax.vmap` batches them.
+    lives in another space, and has no energy. Inputs may have leading batch axes.
 
     Args:
         dim: The width of the states.
@@ -60,6 +70,7 @@ class HopfieldAssociation(nnx.Module):
         zero_pattern: Add a pattern of zeros, so that a state can recall nothing.
         use_bias: Whether the projections have biases.
         dropout: The share of A that is dropped, in calls that pass a `key`.
+        dtype: The type of the matrix products, say bfloat16. The norms and A are computed in float32.
         param_dtype: The type of the parameters.
         rngs: For the initial weights: normal, with deviation 0.02.
     """
@@ -88,6 +99,7 @@ class HopfieldAssociation(nnx.Module):
         zero_pattern: bool = False,
         use_bias: bool = True,
         dropout: float = 0.0,
+        dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
@@ -97,14 +109,13 @@ class HopfieldAssociation(nnx.Module):
             require_choice("each entry of normalise", name, _INPUTS)
         for name in project:
             require_choice("each entry of project", name, (*_INPUTS, "output"))
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+        require_dropout(dropout)
         self.widths = (dim, stored_dim or dim, values_dim or stored_dim or dim)
         if values_through_keys and self.widths[1] != self.widths[2]:
             raise ValueError(f"values_through_keys needs values as wide as the stored patterns, got {self.widths[1:]}")
         self.heads, self.steps, self.tol, self.alpha = heads, steps, tol, alpha_of(separation, alpha)
         self.normalise_heads, self.values_through_keys = normalise_heads, values_through_keys
-        self.zero_pattern, self.dropout = zero_pattern, dropout
+        self.zero_pattern, self.dropout, self.dtype = zero_pattern, dropout, dtype
 
         inputs = dict(zip(_INPUTS, self.widths, strict=True))
         layer: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
@@ -126,7 +137,7 @@ class HopfieldAssociation(nnx.Module):
                 raise ValueError(
                     f"{name} is not projected, so its width {inputs[name]} must be {width} and split into {heads} heads"
                 )
-        linear: Any = functools.partial(nnx.Linear, use_bias=use_bias, kernel_init=_INITIAL, **layer)
+        linear: Any = functools.partial(nnx.Linear, use_bias=use_bias, kernel_init=_INITIAL, dtype=dtype, **layer)
         self.projections = nnx.data({name: linear(inputs[name], outputs[name]) for name in outputs if name in project})
 
         betas: Any = beta if beta is not None else 1.0 if len(unprojected) == 2 else (keys // heads) ** -0.5
@@ -138,72 +149,128 @@ class HopfieldAssociation(nnx.Module):
 
     def __call__(
         self,
-        states: Float[Array, "L dim"],
-        stored: Float[Array, "N stored_dim"] | None = None,
-        values: Float[Array, "N values_dim"] | None = None,
+        states: Float[Array, "*B L dim"],
+        stored: Float[Array, "*#B N stored_dim"] | None = None,
+        values: Float[Array, "*#B N values_dim"] | None = None,
         *,
         mask: Mask = None,
+        valid: Valid = None,
+        valid_states: Valid = None,
         key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "L out_dim"]:
-        """The output for each state. `stored` defaults to the states, and `values` to `stored`.
+    ) -> Float[Array, "*B L out_dim"]:
+        """The output for each state, in the states' type. A state that sees no pattern reads zeros.
 
-        `mask` is (N,) or (L, N), and true for the patterns to use. A state with none reads zeros.
+        Args:
+            states: The queries.
+            stored: The patterns. The default is the states.
+            values: What is read for each pattern. The default is `stored`.
+            mask: (L, N), or as in Flax (*B, H or 1, L or 1, N); true or 1 where a state sees a pattern. One of
+                shape (N,) marks the patterns that all states see.
+            valid: (*B, N); false for the patterns that are padding.
+            valid_states: (*B, L); false for the states that are padding, which see nothing. If the states are the
+                patterns, the default is `valid`.
+            key: For dropout.
         """
-        stored = states if stored is None else stored
-        weights = self.weights(states, stored, mask=mask)
-        if key is not None and self.dropout:
-            weights = jnp.where(
-                jax.random.bernoulli(key, 1 - self.dropout, weights.shape), weights / (1 - self.dropout), 0
-            )
-        values = stored if values is None else values
-        require_shape("values", values, "N D", N=len(stored), D=self.widths[2])
-        read = jnp.einsum("hln,hny->lhy", weights, self._heads("values", values, mask))
-        return self._apply(self.projections, "output", read.reshape(len(states), -1))
+        given = self._given(states, stored, values, mask, valid, valid_states)
+        return self._output(given, key).astype(given.states.dtype)
 
     @property
     def beta(self) -> Float[Array, " H"]:
         """Each head's inverse temperature, learned or fixed."""
         return jnp.asarray(self._beta) if self.log_beta is None else jnp.exp(self.log_beta[...])
 
-    def weights(self, states: Array, stored: Array | None = None, *, mask: Mask = None) -> Float[Array, "H L N"]:
+    def weights(
+        self,
+        states: Array,
+        stored: Array | None = None,
+        *,
+        mask: Mask = None,
+        valid: Valid = None,
+        valid_states: Valid = None,
+    ) -> Float[Array, "*B H L N"]:
         """The weights A behind the output. The zero pattern, if there is one, comes last."""
+        return self._for_each(self._weigh, self._given(states, stored, None, mask, valid, valid_states))
 
-        def weigh(q: Array, k: Array, beta: Array, mask: Array | None) -> Array:
-            q = self._read(q, k, beta, mask, self.steps - 1).state if self.steps > 1 else q
-            return modern_weights(q, k, beta, alpha=self.alpha, mask=mask)
+    def descend(
+        self,
+        states: Array,
+        stored: Array | None = None,
+        *,
+        mask: Mask = None,
+        valid: Valid = None,
+        valid_states: Valid = None,
+    ) -> Descent:
+        """The `steps` reads with their energies, under leading axes (*B, H, L)."""
+        return self._for_each(self._read, self._given(states, stored, None, mask, valid, valid_states))
 
-        return self._for_each(weigh, states, stored, mask)
+    def _given(self, states: Any, stored: Any, values: Any, mask: Mask, valid: Valid, valid_states: Valid) -> _Given:
+        """The inputs, checked, with all padding in one mask."""
+        if stored is None or stored is states:
+            stored, valid_states = states, valid if valid_states is None else valid_states
+        states = nan_if_additive(as_rows("states", states, "L D", D=self.widths[0]), mask)
+        stored = as_rows("stored", stored, "N D", D=self.widths[1])
+        rows, count = states.shape[-2], stored.shape[-2]
+        values = None if values is None else as_rows("values", values, "N D", N=count, D=self.widths[2])
+        batch = Batch.of(states=states, stored=stored, values=values)
+        if np.ndim(mask) == 1:  # type: ignore[arg-type]
+            require_shape("mask", mask, "N", N=count)
+            mask = require_boolean("mask", mask)[None, None]
+        parts = [] if (seen := batch.mask(mask, self.heads, rows, count)) is None else [seen]
+        parts += [] if (seen := batch.valid(valid, count)) is None else [seen[..., None, None, :]]
+        parts += [] if (seen := batch.valid(valid_states, rows)) is None else [seen[..., None, :, None]]
+        if not parts:
+            return _Given(batch, states, stored, values, None)
+        seen = functools.reduce(jnp.logical_and, jnp.broadcast_arrays(*parts, np.ones((1, rows, count), bool)))
+        return _Given(batch, states, stored, values, seen)
 
-    def descend(self, states: Array, stored: Array | None = None, *, mask: Mask = None) -> Descent:
-        """The `steps` reads with their energies, under leading axes (H, L)."""
-        return self._for_each(functools.partial(self._read, steps=self.steps), states, stored, mask)
+    def _output(self, given: _Given, key: PRNGKeyArray | None) -> Float[Array, "*B L out_dim"]:
+        def read(weights: Array, values: Array, seen: Array | None, key: PRNGKeyArray | None) -> Array:
+            if key is not None and self.dropout:
+                kept = jax.random.bernoulli(key, 1 - self.dropout, weights.shape)
+                weights = jnp.where(kept, weights / (1 - self.dropout), 0)
+            v = self._heads("values", values, None if seen is None else seen.any((0, 1)))
+            mixed = contract("hln,hny->lhy", weights.astype(v.dtype), v).astype(v.dtype)
+            return self._apply(self.projections, "output", mixed.reshape(len(mixed), -1))
 
-    def _read(self, q: Array, k: Array, beta: Array, mask: Array | None, steps: int) -> Descent:
+        values = given.stored if given.values is None else given.values
+        inputs = {"values": (as_rows("values", values, "N D", D=self.widths[2]), 2), "seen": (given.seen, 3)}
+        return given.batch.map(
+            read, weights=(self._for_each(self._weigh, given), 3), **inputs, key=given.batch.keys(key)
+        )
+
+    def _weigh(self, q: Array, k: Array, beta: Array, mask: Array | None) -> Float[Array, " N"]:
+        q = self._read(q, k, beta, mask, self.steps - 1).state if self.steps > 1 else q
+        return modern_weights(q, k, beta, alpha=self.alpha, mask=mask)
+
+    def _read(self, q: Array, k: Array, beta: Array, mask: Array | None, steps: int | None = None) -> Descent:
         energy = functools.partial(modern_terms, alpha=self.alpha, mask=mask)
-        return descend(energy, q, steps=steps, step=1.0, args=(k, beta), tol=self.tol)
+        return descend(energy, q, steps=steps or self.steps, step=1.0, args=(k, beta), tol=self.tol)
 
-    def _for_each(self, fn: Callable[..., Any], states: Array, stored: Array | None, mask: Any) -> Any:
-        """`fn(q, k, beta, mask)` for each head and state."""
-        stored = states if stored is None else stored
-        rows, _ = require_shape("states", states, "L D", D=self.widths[0])
-        count, _ = require_shape("stored", stored, "N D", D=self.widths[1])
-        usable = None
-        if mask is not None:
-            require_shape("mask", mask, "N" if np.ndim(mask) < 2 else "L N", L=rows, N=count)
-            usable = jnp.broadcast_to(require_boolean("mask", mask), (rows, count))
-            usable = jnp.pad(usable, ((0, 0), (0, int(self.zero_pattern))), constant_values=True)
-        q, k = self._heads("states", states, None), self._heads("stored", stored, mask)
-        return jax.vmap(jax.vmap(fn, (0, None, None, 0)), (0, 0, 0, None))(q, k, self.beta, usable)
+    def _for_each(self, fn: Callable[..., Any], given: _Given) -> Any:
+        """`fn(q, k, beta, mask)` for each example, head and state."""
 
-    def _heads(self, name: str, rows: Array, mask: Mask) -> Float[Array, "H rows Y"]:
-        if mask is not None:  # not even a NaN in the padding gets through
-            rows = jnp.where(jnp.atleast_2d(mask).any(0)[:, None], rows, 0)
-        rows = self._apply(self.norms, name, jnp.asarray(rows))
+        def of_example(states: Array, stored: Array, seen: Array | None) -> Any:
+            over_states = jax.vmap(fn, (0, None, None, 0))
+            if seen is None:
+                q, k = self._heads("states", states, None), self._heads("stored", stored, None)
+                return jax.vmap(over_states)(q, k, self.beta, None)
+            q, k = self._heads("states", states, seen.any((0, 2))), self._heads("stored", stored, seen.any((0, 1)))
+            seen = jnp.pad(seen, ((0, 0), (0, 0), (0, int(self.zero_pattern))), constant_values=True)
+            seen, axis = (seen[0], None) if len(seen) == 1 else (seen, 0)
+            return jax.vmap(over_states, (0, 0, 0, axis))(q, k, self.beta, seen)
+
+        return given.batch.map(of_example, states=(given.states, 2), stored=(given.stored, 2), seen=(given.seen, 3))
+
+    def _heads(self, name: str, rows: Array, used: Bool[Array, " rows"] | None) -> Float[Array, "H rows Y"]:
+        if used is not None:  # not even a NaN in the padding gets through
+            rows = jnp.where(used[:, None], rows, 0)
+        rows = self._apply(self.norms, name, rows)
         if name == "values" and self.values_through_keys:
             rows = self._apply(self.projections, "stored", rows)
         heads = self._apply(self.projections, name, rows).reshape(len(rows), self.heads, -1).swapaxes(0, 1)
         if self.normalise_heads and name != "values":
             heads = LayerNorm()(heads)
+        heads = heads if self.dtype is None else heads.astype(self.dtype)
         return jnp.pad(heads, ((0, 0), (0, 1), (0, 0))) if self.zero_pattern and name != "states" else heads
 
     @staticmethod
@@ -212,7 +279,7 @@ class HopfieldAssociation(nnx.Module):
 
 
 class HopfieldPooling(nnx.Module):
-    """A set of rows (N, dim) to one vector (queries · out_dim,), whatever their order.
+    """A set of rows (*B, N, dim) to one vector (*B, queries · out_dim), whatever their order.
 
     Learned queries recall from the set. `options` are those of `HopfieldAssociation`.
     """
@@ -222,20 +289,26 @@ class HopfieldPooling(nnx.Module):
         self.association = HopfieldAssociation(dim, heads, rngs=rngs, **options)
         self.queries = nnx.Param(_INITIAL(rngs.params(), (queries, dim), options.get("param_dtype", jnp.float32)))
 
-    def __call__(self, rows: Float[Array, "N dim"], *, mask: Mask = None, key: PRNGKeyArray | None = None) -> Array:
-        return self.association(self.queries[...], rows, mask=mask, key=key).reshape(-1)
+    def __call__(
+        self, rows: Float[Array, "*B N dim"], *, mask: Mask = None, valid: Valid = None, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*B pooled"]:
+        """The vector, in the rows' type. `valid` is (*B, N), and false for the rows that are padding."""
+        pooled = self.association(widen(self.queries[...]), rows, mask=mask, valid=valid, key=key)
+        return pooled.reshape(*pooled.shape[:-2], -1).astype(as_floats(rows).dtype)
 
-    def weights(self, rows: Float[Array, "N dim"], *, mask: Mask = None) -> Float[Array, "H queries N"]:
+    def weights(
+        self, rows: Float[Array, "*B N dim"], *, mask: Mask = None, valid: Valid = None
+    ) -> Float[Array, "*B H queries N"]:
         """How much each head and query takes from each row."""
-        return self.association.weights(self.queries[...], rows, mask=mask)
+        return self.association.weights(widen(self.queries[...]), rows, mask=mask, valid=valid)
 
-    def descend(self, rows: Float[Array, "N dim"], *, mask: Mask = None) -> Descent:
-        """The reads with their energies, under leading axes (H, queries)."""
-        return self.association.descend(self.queries[...], rows, mask=mask)
+    def descend(self, rows: Float[Array, "*B N dim"], *, mask: Mask = None, valid: Valid = None) -> Descent:
+        """The reads with their energies, under leading axes (*B, H, queries)."""
+        return self.association.descend(widen(self.queries[...]), rows, mask=mask, valid=valid)
 
 
 class HopfieldLookup(nnx.Module):
-    """States (L, dim) that recall from the layer's own memory, to (L, out_dim).
+    """States (*B, L, dim) that recall from the layer's own memory, to (*B, L, out_dim).
 
     Args:
         dim: The width of the states.
@@ -270,14 +343,24 @@ class HopfieldLookup(nnx.Module):
         self.patterns = rows(patterns, self.association.widths[1])
         self.values = None if isinstance(values, str) and values == "tied" else rows(values, self.association.widths[2])
 
-    def __call__(self, states: Float[Array, "L dim"], *, mask: Mask = None, key: PRNGKeyArray | None = None) -> Array:
+    def __call__(
+        self,
+        states: Float[Array, "*B L dim"],
+        *,
+        mask: Mask = None,
+        valid: Valid = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "*B L out_dim"]:
+        """The output for each state, in their type. `valid` is (*B, L), and false for the states that are padding."""
         values = None if self.values is None else self.values[...]
-        return self.association(states, self.patterns[...], values, mask=mask, key=key)
+        return self.association(states, self.patterns[...], values, mask=mask, valid_states=valid, key=key)
 
-    def weights(self, states: Float[Array, "L dim"], *, mask: Mask = None) -> Float[Array, "H L N"]:
+    def weights(
+        self, states: Float[Array, "*B L dim"], *, mask: Mask = None, valid: Valid = None
+    ) -> Float[Array, "*B H L N"]:
         """How much each head and state takes from each pattern."""
-        return self.association.weights(states, self.patterns[...], mask=mask)
+        return self.association.weights(states, self.patterns[...], mask=mask, valid_states=valid)
 
-    def descend(self, states: Float[Array, "L dim"], *, mask: Mask = None) -> Descent:
-        """The reads with their energies, under leading axes (H, L)."""
-        return self.association.descend(states, self.patterns[...], mask=mask)
+    def descend(self, states: Float[Array, "*B L dim"], *, mask: Mask = None, valid: Valid = None) -> Descent:
+        """The reads with their energies, under leading axes (*B, H, L)."""
+        return self.association.descend(states, self.patterns[...], mask=mask, valid_states=valid)

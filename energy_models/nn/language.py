@@ -1,7 +1,7 @@
 """Models of sequences of symbols: a causal Energy Transformer, and the embedding and read-out around it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,8 +12,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from energy_models.core.activations import LayerNorm
 from energy_models.core.groups import Groups
 from energy_models.core.result import Descent
+from energy_models.core.status import Status
 from energy_models.core.validation import concrete, require_count, require_positive_number, require_shape
 from energy_models.nn.et_block import ETBlock
+from energy_models.nn.layer_inputs import with_filler
 from energy_models.nn.transformer import Transformer
 from energy_models.nn.window import Cache, Window
 
@@ -30,6 +32,8 @@ class CausalET(nnx.Module):
     repelling head it is concave, and falls under a step of any size. Nothing is promised from one round
     to the next, whose keys have moved. A block's own attention takes the place of the first term.
 
+    A token that is not finite makes NaN of itself and of the tokens that see it, and reaches no earlier one.
+
     Args:
         blocks: Their weights, steps and step rules. Each runs its rounds before the next.
         rounds: How often each block refreshes its keys.
@@ -41,6 +45,8 @@ class CausalET(nnx.Module):
             raise ValueError(f"blocks must be one or more of one width, got widths {[b.dim for b in blocks]}")
         if not all(block.key_term for block in blocks):
             raise ValueError("a causal round has no key term to drop: leave the blocks' key_term as it is")
+        if any(block.dropout for block in blocks):
+            raise ValueError("a CausalET cannot take a block with dropout")
         self.blocks, self.rounds = nnx.List(blocks), rounds
         self.dim, self.param_dtype = blocks[0].dim, blocks[0].param_dtype
 
@@ -69,14 +75,24 @@ class CausalET(nnx.Module):
 
 
 def _round(block: ETBlock, x: Float[Array, "N D"], window: Window, options: dict[str, Any]) -> Descent:
-    couplings, frozen = block.couplings, block.norm(x)
-    keys = {name: window.extend(couplings[name][1].keys(frozen)) for name in sorted(couplings)}
+    """A weight of 0 times NaN is NaN. So the descent sees only finite numbers, and its result gets the NaN back."""
+    lost = ~jnp.isfinite(block.norm(x)).all(-1)
+    x = with_filler(x, ~lost)
+    couplings, frozen, keys, spoiled = block.couplings, block.norm(x), {}, lost
+    for name in sorted(couplings):
+        every = window.extend(jnp.where(lost[None, :, None], jnp.nan, couplings[name][1].keys(frozen)))
+        broken = ~jnp.isfinite(every).all((0, 2))
+        keys[name] = jnp.where(broken[None, :, None], 1, every)
+        spoiled |= (window.mask & broken[None]).any(1)
 
     def energy(g: Float[Array, "N D"]) -> dict[str, Float[Array, " N"]]:
         coupled = {name: part.in_context(heads, g, keys[name], window) for name, (part, heads) in couplings.items()}
         return block.token_terms(g) | coupled
 
-    return block.descend_on(energy, x, groups=Groups(jnp.arange(len(x)), len(x)), **options)
+    run = block.descend_on(energy, x, groups=Groups(jnp.arange(len(x)), len(x)), **options)
+    numbers = {name: getattr(run, name) for name in ("state", "activation", "energy", "terms")}
+    numbers = jax.tree.map(lambda rows: jnp.where(spoiled[:, None], jnp.nan, rows), numbers)
+    return replace(run, **numbers, status=jnp.where(spoiled, Status.NON_FINITE, run.status))
 
 
 @jax.tree_util.register_dataclass

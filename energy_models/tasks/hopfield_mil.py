@@ -90,7 +90,7 @@ class BagClassifier(nnx.Module):
     ) -> Array:
         x = self.embed(instances, key)
         if self.pooling is not None:
-            pooled = self.pooling(x, mask=valid)
+            pooled = self.pooling(x, valid=valid)
         else:
             pooled = (
                 x.mean(0, where=valid[:, None]) if self.kind == "mean" else x.max(0, where=valid[:, None], initial=0)
@@ -205,7 +205,7 @@ class HopfieldMIL(ReadsTables, Descending):
     def score(self, model: BagClassifier, batch: Any, keys: PRNGKeyArray) -> dict[str, Any]:
         values = {"logit": jax.vmap(model)(batch["instances"], batch["valid"]), "label": batch["label"]}
         if (pooling := model.pooling) is not None:
-            values["descent"] = jax.vmap(lambda x, valid: pooling.descend(model.embed(x), mask=valid))(
+            values["descent"] = jax.vmap(lambda x, valid: pooling.descend(model.embed(x), valid=valid))(
                 batch["instances"], batch["valid"]
             )
         return values

@@ -127,3 +127,14 @@ def test_a_run_needs_few_shapes_and_each_holds_its_graphs(rng):
     assert len(set(map(tuple, shapes))) <= 3
     with pytest.raises(em.InputError, match="need nodes=10"):
         pack_graphs([random_graph(rng, 9)], nodes=9)
+
+
+@pytest.mark.parametrize("options", [{"step": em.Backtracking(0.5)}, {"attention": "distance"}], ids=str)
+def test_a_nan_stays_in_its_own_packed_graph_or_padding(rng, options):
+    block = em.nn.GraphBlock(em.nn.ETBlock(8, 2, steps=2, **options, rngs=nnx.Rngs(0)))
+    senders, receivers = np.array([[0, 1, 3, 4, 3, 0], [1, 0, 4, 3, 0, 3]])  # the last two are padding
+    edges = {"edge_mask": np.arange(6) < 4, "valid": np.arange(5) != 2, "groups": em.Groups(np.arange(5) // 3, 2)}
+    descend, x = jax.jit(lambda x: block.descend(x, senders, receivers, **edges)), rng.normal(size=(5, 8))
+    clean, spoiled = descend(x), descend(np.where(np.isin(np.arange(5), (2, 3))[:, None], np.nan, x))
+    np.testing.assert_array_equal(spoiled.state[:2], clean.state[:2])
+    assert spoiled.status.tolist() == [clean.status[0], em.Status.NON_FINITE]

@@ -96,3 +96,38 @@ def test_a_masked_model_sees_both_sides_but_not_the_hidden_symbol():
     assert not np.allclose(left, right)
     with pytest.raises(TypeError, match="later tokens push"):
         LanguageModel(7, model.body, window=4, rngs=rngs)
+
+
+@pytest.mark.parametrize(
+    "options", [{"step": 0.5}, {"step": em.Backtracking(1.0)}, {"attention": "distance", "relative": True}], ids=str
+)
+def test_nothing_in_a_later_token_reaches_an_earlier_one_or_its_gradient(rng, options):
+    body = CausalET([ETBlock(8, 2, steps=2, **options, rngs=nnx.Rngs(0))], rounds=2)
+    x = 0.3 * rng.normal(size=(6, 8)).astype(np.float32)
+
+    @jax.jit
+    def results(body, x):
+        def loss(body, x):
+            run = body.descend(x)[-1]
+            return jnp.sum(run.activation[:4] ** 3), run
+
+        if isinstance(options.get("step"), em.Backtracking):  # whose gradient is slow to compile
+            run = loss(body, x)[1]
+            return (run.state[:4], run.energy[:4]), run
+        (of_weights, of_tokens), run = jax.grad(loss, (0, 1), has_aux=True)(body, x)
+        return (run.state[:4], run.energy[:4], of_tokens[:4], jax.tree.leaves(of_weights)), run
+
+    clean, _ = results(body, x)
+    for value in (np.nan, np.inf, -np.inf, 1e6):
+        earlier, run = results(body, np.where(np.arange(48).reshape(6, 8) == 32, np.float32(value), x))
+        jax.tree.map(np.testing.assert_array_equal, earlier, clean)
+        assert (np.isnan(run.state[4:]) == (value != 1e6)).all()
+        assert ((run.status[4:] == em.Status.NON_FINITE) == (value != 1e6)).all()
+
+
+def test_a_context_key_that_is_not_finite_reaches_only_the_queries_that_see_it(rng):
+    g, wq, keys = (rng.normal(size=shape).astype(np.float32) for shape in ((3, 4), (2, 4, 2), (2, 3, 2)))
+    slope = jax.grad(lambda g, keys: em.energies.context_attention(g, wq, keys, 1.0, mask=np.tri(3, dtype=bool)))
+    found = slope(g, np.where(np.arange(3)[:, None] == 2, np.inf, keys))
+    np.testing.assert_array_equal(found[:2], slope(g, keys)[:2])
+    assert np.isnan(found[2]).all()
