@@ -19,6 +19,7 @@ nav:
           - Training: training.md
           - Sweeps: sweeps.md
           - Data: data.md
+          - Splits, copies and groups: splits.md
           - Runs: runs.md
           - TPUs, GPUs and several hosts: accelerators.md
           - Adding a model or a task: extending.md

@@ -222,14 +222,24 @@ def _evaluate(options: argparse.Namespace) -> None:
 def _inspect_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE")
     parser.add_argument("--encoding", default="utf-8-sig", help="of text files, such as cp1252, utf-16 or shift_jis")
+    for role in ("label", "group", "bag"):
+        parser.add_argument(f"--{role}-column", metavar="NAME", help=f"the column that names each row's {role}")
+    for verb, meaning in (("ignore", "have no role"), ("keep", "are features")):
+        parser.add_argument(f"--{verb}-columns", nargs="*", default=(), metavar="NAME", help=f"columns that {meaning}")
+    parser.add_argument("--positive", metavar="LABEL", help="the label of a positive bag, or of an anomaly")
+    parser.add_argument("--plain-folders", action="store_true", help="read no table, and take folders for classes")
 
 
 def _inspect(options: argparse.Namespace) -> None:
     import json
 
-    from energy_models.data.opening import open_any
+    from energy_models.tasks.inspecting import inspected
 
-    print(json.dumps(open_any(options.source, encoding=options.encoding).summary()))
+    names = ("encoding", "label_column", "group_column", "bag_column", "ignore_columns", "keep_columns", "positive")
+    found = inspected(options.source, **{name: getattr(options, name) for name in (*names, "plain_folders")})
+    print(json.dumps(found))
+    if "error" in found["audit"]:
+        raise InputError(found["audit"]["error"])
 
 
 def _report_arguments(parser: argparse.ArgumentParser) -> None:
@@ -281,7 +291,7 @@ _COMMANDS = (
     Command("curve", "train a task and its baselines on several amounts of data", _curve_arguments, _curve, True),
     Command("eval", "score a run on held-out data", _evaluate_arguments, _evaluate),
     Command("selftest", "check this device's results, and time its kernels", _selftest_arguments, _selftest),
-    Command("inspect", "describe a data source as JSON", _inspect_arguments, _inspect, uses_devices=False),
+    Command("inspect", "describe and audit a data source, as JSON", _inspect_arguments, _inspect, uses_devices=False),
     Command("report", "compare runs", _report_arguments, _report, uses_devices=False),
     Command("export", "write a run's model as safetensors", _export_arguments, _export, uses_devices=False),
 )

@@ -22,7 +22,7 @@ from results import store
 def rrn_part(folder: Path, *, tuning: bool, most: int | None) -> tuple[np.ndarray, np.ndarray]:
     """Every fifth solution's puzzles are for tuning, and the others' are reported. `most` takes a fixed sample."""
     puzzles, solutions, _ = read_puzzles(folder / "rrn-valid.csv.xz")
-    rows = np.flatnonzero((sudoku.solution_groups(solutions) % 5 == 0) == tuning)
+    rows = np.flatnonzero((sudoku.solution_groups(solutions, symmetric=False) % 5 == 0) == tuning)
     rows = np.random.default_rng(0).permutation(rows)[:most]
     rows = rows[np.argsort(np.count_nonzero(puzzles[rows], axis=1), kind="stable")]  # like puzzles rest together
     return puzzles[rows], solutions[rows]

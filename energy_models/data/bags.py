@@ -8,12 +8,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from energy_models.data import limits, matlab, tables
+from energy_models.data.assignments import claim_assignments, divided
 from energy_models.data.blobs import Blob
 from energy_models.data.columns import ADVICE, BAG_NAMES, LABEL_NAMES, Sheet, check_named
 from energy_models.data.digests import Digest
 from energy_models.data.graphs.structures import real
 from energy_models.data.labels import Coded, Where, plain, two_classes
 from energy_models.data.numerals import number
+from energy_models.data.offsets import needed_offsets, shifted
 from energy_models.data.options import Options
 from energy_models.data.source import Batched, Dataset, Example
 from energy_models.errors import InputError
@@ -52,6 +54,22 @@ class Bags(Batched):
         instances[valid] = self.features[rows[valid]]
         return {"instances": instances, "valid": valid, "label": self.labels[indices]}
 
+    def select(self, indices: Int[np.ndarray, " B"]) -> "Bags":
+        """These bags alone, which must be in rising order."""
+        sizes = np.diff(self.offsets)
+        features = self.features[np.repeat(np.isin(np.arange(len(self)), indices), sizes)]
+        names = tuple(self.names[index] for index in indices)
+        return Bags(features, np.append(0, sizes[indices].cumsum()), self.labels[indices], names, self.columns)
+
+    @staticmethod
+    def joined(parts: Sequence["Bags"]) -> "Bags":
+        """The bags of several splits, one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        features, labels = np.concatenate([it.features for it in parts]), np.concatenate([it.labels for it in parts])
+        offsets = np.append(0, np.concatenate([np.diff(part.offsets) for part in parts]).cumsum())
+        return Bags(features, offsets, labels, tuple(name for part in parts for name in part.names), parts[0].columns)
+
 
 def generated_bags() -> Dataset:
     """200 seeded bags of 3 to 12 instances with 16 features. Half hold one or two witnesses, which are shifted."""
@@ -85,14 +103,13 @@ def _from_table(content: bytes, name: str, options: Options) -> Dataset:
         raise InputError(f"{name}: --bag-column and --label-column are both {table.header[bag]!r}.")
     bags, labels = table.coded(bag), two_classes(table.coded(label), name, table.where, options.positive)
     positives = _positive_bags(name, bags, labels, table.where)
+    assigned = claim_assignments([(sheet, bags.codes)], bags.texts, "bag")
     answers = [positives[bags.codes].astype(int), labels.codes]
     features = [column for column in sheet.free() if sheet.is_feature(column, answers, bags.codes, LABEL_NAMES[0])]
     if not features:
         raise InputError(f"{name}: has no columns of features. {table.shown()}.")
-    titles = [table.header[column] for column in features]
-    return _grouped(
-        name, real(table.numbers(features, ADVICE), table.where, titles), bags, positives, labels.texts, titles
-    )
+    values, titles = shifted(table.numbers(features, ADVICE), [table.header[column] for column in features], options)
+    return divided(_grouped(name, real(values, table.where, titles), bags, positives, labels.texts, titles), assigned)
 
 
 def _from_matlab(content: bytes, name: str, options: Options) -> Dataset:
@@ -120,6 +137,11 @@ def _from_matlab(content: bytes, name: str, options: Options) -> Dataset:
     if len(names) != 2 or np.isfinite(number(names[0])):
         names = ["negative", "positive"]
     labels = two_classes(codes.renamed([names[int(text) - 1] for text in codes.texts]), name, where, options.positive)
+    for column, offset in {}.items() if options.former else needed_offsets(data).items():
+        raise InputError(
+            f"{name}: the values of feature {column + 1} lie too close together for float32. "
+            f"Subtract {offset} from them, or save the bags as a CSV table."
+        )
     return _grouped(name, real(data, where), bags, _positive_bags(name, bags, labels, where), labels.texts)
 
 

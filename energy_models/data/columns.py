@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from energy_models.data.files import words
+from energy_models.data.groups import ID_WORDS
 from energy_models.data.labels import Coded
 from energy_models.data.numerals import MISSING, number, parse_number
 from energy_models.data.options import Options
@@ -28,7 +29,7 @@ IDENTIFIER = re.compile(
     r"(instance|inst|row|conformation)(id|name|index|idx|number|no)?|(patch|tile|segment)(id|name|index)"
     r"|id|idx|index|unnamed\d+|(index)?level0"
 )
-ID_WORDS, LABEL_WORDS = {"id", "ids", "uid", "uuid", "guid"}, {"label", "class", "target", "y", "diagnosis", "outcome"}
+LABEL_WORDS = {"label", "class", "target", "y", "diagnosis", "outcome"}
 FEW, ENOUGH = 8, 20  # in fewer rows, values agree by chance: often, and now and then
 ADVICE = "If the column is not a feature, name it in --ignore-columns."
 
@@ -96,7 +97,8 @@ class Sheet:
         if column in self.kept or len(cells.texts) == 1 or not (leak := _leak(title, cells, labels, groups, names)):
             return True
         if trained is not None:  # a trained model reads what it read in training
-            return key(title) in trained or any(name == title or name.startswith(f"{title}=") for name in trained)
+            own = re.compile(rf"{re.escape(title)}(=.*| (minus|plus) \d+)?|{key(title)}((minus|plus)\d+)?", re.DOTALL)
+            return any(map(own.fullmatch, trained))
         fault, is_clear = leak
         if not is_clear:
             raise InputError(

@@ -22,7 +22,11 @@ _CLASS_WORDS = frozenset({"class", "label", "category", "target", "species", "br
 
 
 def group_column(
-    name: str, titles: Sequence[str], cells: Callable[[str], Iterable[Any]], options: Options
+    name: str,
+    titles: Sequence[str],
+    cells: Callable[[str], Iterable[Any]],
+    options: Options,
+    may_be_feature: bool = False,
 ) -> str | None:
     """The title that `options.group_column` names. Without that option, a column that looks like one is refused.
 
@@ -33,11 +37,13 @@ def group_column(
     """
     if (wanted := options.group_column) is not None:
         found = [title for title in titles if title == wanted] or [it for it in titles if key(it) == key(wanted)]
+        if not found and options.for_model:
+            return None
         if len(found) != 1:
             choice = f"Choose from {', '.join(titles[:12])}." if titles else "It has no column without another role."
             raise InputError(f"{name}: --group-column {wanted} must name one column that has no other role. {choice}")
         return found[0]
-    if options.former:
+    if options.former or options.for_model:
         return None
     settled = {key(title) for title in (*options.ignore_columns, *options.keep_columns)}
     for title in (title for title in titles if key(title) not in settled and _is_named_like_a_group(title)):
@@ -46,7 +52,7 @@ def group_column(
             raise InputError(
                 f"{name}: column {title!r} has {count:,} values for {len(values):,} examples. If examples that share "
                 f"a value must stay in one split, pass --group-column {title!r}. "
-                f"If not, pass --ignore-columns {title!r}."
+                f"If not, pass --ignore-columns {title!r}{', or --keep-columns if it is a feature' * may_be_feature}."
             )
     return None
 

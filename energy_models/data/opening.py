@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from etils import epath
 
@@ -175,11 +175,12 @@ def open_as(source: Path, options: Options) -> Dataset:
     _refuse(name, "holds no graphs: TU files, tables of nodes and edges, or an .npz or .mat file with edges")
 
 
-def open_any(source: Path, *, encoding: str = UTF8) -> Dataset:
-    """Opens a source of whatever kind."""
+def open_any(source: Path, *, encoding: str = UTF8, **reading: Any) -> Dataset:
+    """Opens a source of whatever kind. `reading` has further `Options`."""
     with decoding(name := os.fspath(source), encoding):
-        if data := _open(name, Options(encoding=encoding)):
+        if data := _open(name, options := Options(encoding=encoding, **reading)):
             return data
+        options.check_no_columns(name)
         with contextlib.suppress(InputError):
             if len((questions := open_questions(source, encoding=encoding)).splits) > 1:  # or any notes would pass
                 return questions
@@ -199,7 +200,7 @@ def _open(name: str, options: Options) -> Dataset | None:
     else:
         found = open_source(name)
         data = _from_file(found, options) if isinstance(found, Blob) else _from_files(found, options)
-    if data and data.kind not in ("image-folder", "parquet"):
+    if data and data.kind not in ("image-folder", "parquet", "bags", "graphs", "network"):
         options.check_no_columns(name)
     return data
 

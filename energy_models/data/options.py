@@ -15,6 +15,7 @@ READERS = {
     "network": "one network with a label for each node (for open_network and et-anomaly)",
 }
 _FORMER = contextvars.ContextVar("whether data is read for a run of format 1 or 2", default=False)
+_FOR_MODEL = contextvars.ContextVar("whether data is read for a trained model", default=False)
 
 
 @contextlib.contextmanager
@@ -25,6 +26,16 @@ def reading_formerly(former: bool = True) -> Iterator[None]:
         yield
     finally:
         _FORMER.reset(token)
+
+
+@contextlib.contextmanager
+def reading_for_a_model() -> Iterator[None]:
+    """Inside, `Options.for_model` is set."""
+    token = _FOR_MODEL.set(True)
+    try:
+        yield
+    finally:
+        _FOR_MODEL.reset(token)
 
 
 def is_former() -> bool:
@@ -53,6 +64,7 @@ class Options:
     plain_folders: bool = False
     group_column: str | None = None
     former: bool = dataclasses.field(default_factory=_FORMER.get)  # read as for the runs of formats 1 and 2
+    for_model: bool = dataclasses.field(default_factory=_FOR_MODEL.get)  # data to score need have no groups
 
     def __post_init__(self) -> None:
         for name in ("ignore_columns", "keep_columns"):

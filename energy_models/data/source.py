@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -98,6 +98,14 @@ class Subset:
         return take(self.source, self.indices[indices])
 
 
+def rooted(source: Any) -> tuple[Any, Int[np.ndarray, " N"]]:
+    """The source beneath any `Subset`s, and the places of these examples in it."""
+    if not isinstance(source, Subset):
+        return source, np.arange(len(source))
+    root, indices = rooted(source.source)
+    return root, indices[source.indices]
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """An opened data set.
@@ -112,6 +120,10 @@ class Dataset:
         groups: For each split, the name of each example's group, such as its patient, or "" for none. A split that is
             drawn keeps a group together. Empty if the data has no groups.
         unused: A sentence for each thing that the reader found and did not use.
+        folds: The fold of each bag or graph, numbered from 0, if the data assigns them.
+        audit: Set by a run. "full" keeps copies together when splits are drawn. A run of format 1 or 2 has "none", and
+            one that starts from it on its data has "leave_out": it keeps those splits, and leaves the copies out.
+        hashes: Set by a run: the fingerprints that it has computed.
     """
 
     kind: str
@@ -122,6 +134,14 @@ class Dataset:
     totals: dict[str, int] = dataclasses.field(default_factory=dict)
     groups: dict[str, Shaped[np.ndarray, " examples"]] = dataclasses.field(default_factory=dict, repr=False)
     unused: tuple[str, ...] = ()
+    folds: Int[np.ndarray, " examples"] | None = dataclasses.field(default=None, repr=False)
+    audit: Literal["full", "leave_out", "none"] = dataclasses.field(default="full", repr=False)
+    hashes: dict[Any, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def needs_audit(self) -> bool:
+        """The library's generators make their splits distinct."""
+        return self.audit != "none" and self.kind != "generated"
 
     def summary(self) -> dict[str, Any]:
         """The data set's description, ready for JSON."""

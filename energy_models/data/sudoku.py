@@ -1,7 +1,7 @@
 """Sudoku's rules, and a generator. A grid is 81 digits, row by row, with 0 for a blank."""
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt8, UInt16
+from jaxtyping import Bool, Int, UInt8, UInt16, UInt64
 
 Grids = UInt8[np.ndarray, "B 81"]
 Sets = UInt16[np.ndarray, "81 B"]
@@ -15,6 +15,7 @@ _UNITS_OF = np.argsort(UNITS.ravel(), kind="stable").reshape(81, 3) // 9
 _BIT = np.array([0, *(1 << np.arange(9))], np.uint16)
 _MEMBERS = (np.arange(512)[:, None] & _BIT[1:]) > 0
 _ONLY_DIGIT = np.where(_MEMBERS.sum(1) == 1, _MEMBERS.argmax(1) + 1, 0).astype(np.uint8)
+_HASHED_AT_ONCE = 1024
 _FIRST_GIVENS = 17  # few enough that most puzzles need at most 31 in the end
 
 
@@ -44,10 +45,28 @@ def fill_forced(puzzles: Grids) -> Grids:
     return grids
 
 
-def solution_groups(solutions: Grids) -> Int[np.ndarray, " B"]:
-    """Numbers from 0, which solutions share if they differ only by the digits' names."""
+def solution_groups(solutions: Grids, *, symmetric: bool = True) -> Int[np.ndarray, " B"]:
+    """Numbers from 0, which solutions share if they differ only by the digits' names or by a symmetry of the grid."""
     renamed = np.take_along_axis(np.argsort(solutions[:, :9], axis=1).astype(np.uint8), solutions - 1, axis=1)
-    return np.unique(renamed, axis=0, return_inverse=True)[1].ravel()
+    distinct, groups = np.unique(renamed, axis=0, return_inverse=True)
+    if not symmetric:
+        return groups.ravel()
+    _, first, classes = np.unique(invariants(distinct + 1), return_index=True, return_inverse=True)
+    return np.unique(first[classes], return_inverse=True)[1][groups.ravel()]
+
+
+def invariants(solutions: Grids) -> UInt64[np.ndarray, " B"]:
+    """A hash that stays the same if digits, rows in a band, columns in a stack, bands or stacks are shuffled, or if
+    the grid is transposed.
+
+    Two rows give a permutation of the digits, whose cycle lengths depend on no digit's name and no column's place.
+    The hash is of those lengths for all pairs of rows, and likewise of columns, combined by sums, which have no order.
+    """
+    parts = [np.zeros(0, np.uint64)]
+    for start in range(0, len(solutions), _HASHED_AT_ONCE):
+        grids = solutions[start : start + _HASHED_AT_ONCE].reshape(-1, 9, 9) - 1
+        parts.append(_hash_of_rows(grids) + _hash_of_rows(grids.swapaxes(1, 2)))
+    return np.concatenate(parts)
 
 
 def generate(count: int, seed: int = 0) -> tuple[Grids, Grids]:
@@ -61,6 +80,29 @@ def generate(count: int, seed: int = 0) -> tuple[Grids, Grids]:
         made = np.stack([np.where(rank < wanted[:, None], solutions, 0), solutions], 1)
         pairs = np.concatenate([pairs, made[np.count_nonzero(puzzles, axis=1) <= wanted]])
     return pairs[:count, 0], pairs[:count, 1]
+
+
+def _hash_of_rows(grids: UInt8[np.ndarray, "B 9 9"]) -> UInt64[np.ndarray, " B"]:
+    one, other = np.triu_indices(9, 1)
+    once = np.take_along_axis(grids[:, other], np.argsort(grids, axis=-1)[:, one], -1)  # (B, 36, 9)
+    twice = np.take_along_axis(once, once, -1)
+    # The digits that return after two, three and four steps tell the eight possible sets of cycle lengths apart.
+    powers = twice, np.take_along_axis(once, twice, -1), np.take_along_axis(twice, twice, -1)
+    cycles = sum(10**place * (power == np.arange(9)).sum(-1) for place, power in enumerate(powers))
+    pairs = np.zeros((len(grids), 9, 9), np.uint64)
+    pairs[:, one, other] = pairs[:, other, one] = _mixed(np.uint64(1 + cycles + 1000 * (one // 3 == other // 3)))
+    rows = np.ones((len(grids), 9), np.uint64)
+    for _ in range(3):  # each row learns of the others, band by band
+        by_band = _mixed(pairs + rows[:, None]).reshape(-1, 9, 3, 3).sum(-1)
+        rows = _mixed(rows + _mixed(by_band).sum(-1))
+    return _mixed(_mixed(rows.reshape(-1, 3, 3).sum(-1)).sum(-1))
+
+
+def _mixed(values: UInt64[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
+    """The finaliser of SplitMix64."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    return values ^ values >> np.uint64(31)
 
 
 def _candidates(grids: Grids) -> Sets:

@@ -11,6 +11,7 @@ import numpy as np
 
 from energy_models.data import sudoku
 from energy_models.data.limits import MIB
+from energy_models.data.options import is_former
 from energy_models.data.text import UTF8, read_text, visible
 from energy_models.errors import InputError
 
@@ -19,6 +20,9 @@ MAX_BYTES = 256 * MIB
 _SEPARATORS = re.compile(r"""[\s,;|!/'"\[\]│┃║]""")
 _COMMENT = re.compile(r"#(?!\d{1,8}\b)")  # "#12" numbers a puzzle
 _BORDER = re.compile(r"[^\w.]*|\W*[-=─━═]{3}\W*")
+_OTHER_BLANKS = re.compile(r"[xX*_?]")
+_ALL_CELLS = re.compile(r"(?<![\w.*?-])[\dxX*_?.-]{81}(?![\w.*?-])")
+_GRID_OR_ROW = re.compile(r"(?<![\d.])[\d.]{81}(?![\d.])|^([ |]*[\d.]){9}$|^(\d[ ,;\t]){80}(\d|(\d[ ,;\t]){81}\d)$")
 _NINE_FIELDS = re.compile(r"([\d.]?[,;\t]){8}[\d.]?[,;\t]?")
 _AS_NUMBER = re.compile(r"\d[.,]?\d*[Ee]\+[6-8]\d\b|\d([, ]\d{3}){26}\b")
 
@@ -32,7 +36,10 @@ class Puzzles(NamedTuple):
 
 
 def read_puzzles(path: str | os.PathLike[str], encoding: str = UTF8) -> Puzzles:
-    """Blanks are 0 or a full stop. Titles, headers, borders and comments after # are passed over."""
+    """Blanks are 0, a full stop, x, *, _ or ?, and in a line of 81 also a dash.
+
+    Titles, headers, borders and comments after # are passed over.
+    """
     text = unicodedata.normalize("NFKC", visible(read_text(path, MAX_BYTES, encoding)))  # "…" is three blanks
     lines = ((number, line, _grids(line, f"{path}, line {number}")) for number, line in _content(text))
     found = [
@@ -51,10 +58,30 @@ def read_puzzles(path: str | os.PathLike[str], encoding: str = UTF8) -> Puzzles:
     return read
 
 
+def holds_puzzles(path: str | os.PathLike[str], encoding: str = UTF8) -> bool:
+    """Whether a file is meant to hold puzzles: it starts with lines that are mostly grids, or rows of one."""
+    try:
+        text = read_text(path, MAX_BYTES, encoding)
+    except InputError:
+        return False
+    lines = [line.strip("| ") for _, line in itertools.islice(_content(text[:100_000]), 100)]
+    return 2 * sum(bool(_GRID_OR_ROW.search(line)) for line in lines) > len(lines)
+
+
+def _with_stops(line: str) -> str:
+    """A line whose blanks are written in another way, with full stops for them. A title or a border stays."""
+    line = _ALL_CELLS.sub(lambda grid: re.sub(r"\D", ".", grid[0]) if re.search(r"\d", grid[0]) else grid[0], line)
+    cells = _OTHER_BLANKS.sub(".", _SEPARATORS.sub("", line))
+    is_rule = not re.search(r"[\dxX]", line) and len(line.split()) < 9
+    is_row = not is_rule and len(cells) in (9, 81, 162) and re.fullmatch(r"[\d.]+", cells)
+    return _OTHER_BLANKS.sub(".", line) if is_row else line
+
+
 def _content(text: str) -> Iterator[tuple[int, str]]:
     """The numbered lines, without those that may stand between the rows of a block."""
     for number, line in enumerate(text.split("\n"), 1):
         line = re.sub(r'[ "]*([,;\t])[ "]*', r"\1", line.strip(' "'))
+        line = _with_stops(line) if re.search(r"[xX*_?-]", line) and not is_former() else line
         if _NINE_FIELDS.fullmatch(line) or not (_COMMENT.match(line) or _BORDER.fullmatch(line)):
             yield number, line
 
@@ -71,6 +98,10 @@ def _grids(line: str, where: str) -> list[str]:
     if _AS_NUMBER.search(line):
         raise InputError(f"{where}: a spreadsheet has turned a grid into a number. Save its column as text.")
     if not long and any(map(str.isalpha, line)) and not re.search(r"[\d.]{9}", line):
+        # Passing over a grid with other marks would put all later answers on the wrong line.
+        marks = set(stray := re.sub(r"[\d.]", "", word := max([cells, *words], key=_likeness_to_a_grid)))
+        if not is_former() and len(word) >= 60 and len(word) - len(stray) >= 15 and len(marks) <= 2:
+            raise InputError(f"{where}: {stray[0]!r} is no cell. Write digits, with 0 or . for a blank.")
         return []
     for grid in long or [max(words, key=len) if any(map(str.isalpha, line)) else cells]:
         if stray := re.search("[^0-9.]", grid):
@@ -86,6 +117,10 @@ def _grids(line: str, where: str) -> list[str]:
     if len(long) > 2:
         raise InputError(f"{where}: has {len(long)} grids, but a line holds one puzzle and at most its solution.")
     return long
+
+
+def _likeness_to_a_grid(word: str) -> tuple[bool, int]:
+    return len(word) == 81, len(word)
 
 
 def _blocks(rows: list[tuple[int, str, list[str]]], path: str | os.PathLike[str]) -> Iterator[tuple[int, list[str]]]:

@@ -24,6 +24,7 @@ def conclude(
     folder: RunFolder,
     baselines: Mapping[str, dict[str, Any]],
     untrained: Callable[[], dict[str, Any]],
+    audit: Mapping[str, Any] | None = None,
 ) -> None:
     """Score the trained models beside the baselines. `results.json` is written last.
 
@@ -48,6 +49,8 @@ def conclude(
         results["main_score"] = ranked
     if "test_split" in models.facts:
         results["test_split"] = models.facts["test_split"]
+    if audit is not None:
+        results["audit"] = audit
     if end.stopped_by:
         results["stopped"] = {"step": step, "by": end.stopped_by}
     local = trainer.devices.to_local(choice.weights)

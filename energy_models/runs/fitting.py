@@ -18,17 +18,27 @@ from energy_models.runs.callbacks import Callback
 from energy_models.runs.checkpoints import require_storable, to_items
 from energy_models.runs.concluding import conclude
 from energy_models.runs.folder import Manifest, RunFolder
-from energy_models.runs.history import ByFold, History, TaskFinder, as_trained_on, open_data, write_record
+from energy_models.runs.history import (
+    ByFold,
+    History,
+    TaskFinder,
+    add_to_record,
+    as_trained_on,
+    open_data,
+    write_record,
+)
 from energy_models.runs.hosts import interruptible, require_same_digest, require_shared
 from energy_models.runs.lock import exclusive
 from energy_models.runs.paths import literal
 from energy_models.runs.recipes import config_text
+from energy_models.runs.report_text import audit_sentences
 from energy_models.runs.results import baseline_results
 from energy_models.runs.resuming import as_resumed, require_same_data
 from energy_models.runs.run import Run
 from energy_models.runs.sharing import SharedBaselines
 from energy_models.runs.stepping import Progress, resume, run_steps
 from energy_models.training.accumulation import require_separable_loss
+from energy_models.training.auditing import audit_results, audited_split, is_audited_late, notes_on, ready_to_score
 from energy_models.training.devices import Devices, keep_xla_caches_local, on_each_host, on_first_host
 from energy_models.training.loop import Trainer
 from energy_models.training.models import Models, Weights
@@ -90,14 +100,18 @@ def prepare(task: Task, data: Any, out: str | os.PathLike[str], optimizer: Any, 
     on_each_host(lambda: opened.append(open_data(task, data, facts)))
     require_same_digest(opened[0].digest)
     job = _Job(_like_earlier_run(opened[0], task, folder), data is not None, optimizer, find_task)
-    return _prepare(task.with_absolute_paths(), folder, job)
+    run = _prepare(task.with_absolute_paths(), folder, job)
+    for sentence in audit_sentences(_audit(run), about_task(task).examples) if not folder.has_work() else ():
+        print(sentence, file=sys.stderr)
+    return run
 
 
 def _like_earlier_run(data: Dataset, task: Task, folder: RunFolder) -> Dataset:
     """With the splits of the run that is resumed or started from, whose validation data must not become test data."""
     if folder.has_checkpoint():
         return as_trained_on(data, folder.manifest())
-    return data if task.start_from is None else as_trained_on(data, RunFolder(task.start_from).manifest())
+    data = data if task.start_from is None else as_trained_on(data, RunFolder(task.start_from).manifest())
+    return dataclasses.replace(data, audit="leave_out") if data.audit == "none" else data
 
 
 def _prepare(task: Task, folder: RunFolder, job: _Job, is_baseline: bool = False) -> Prepared:
@@ -149,8 +163,26 @@ def train(prepared: Prepared, callbacks: Sequence[Callback] = (), shared: Shared
                 print(f"Stopped at step {int(end.state.train.step)} by {end.stopped_by}.", file=sys.stderr)
             trained = {name: _fit_baseline(prepared, name, shared) for name in baselines}
             on_first_host(require_held)
-            conclude(trainer, end, folder, trained, lambda: _untrained_baselines(prepared, shared))
+            scored = _ready_to_score(prepared)
+            conclude(trainer, end, folder, trained, lambda: _untrained_baselines(scored, shared), _audit(scored))
     return Run(History(folder, job.find_task, type(task)))
+
+
+def _ready_to_score(run: Prepared) -> Prepared:
+    """Data that was too large to hash before the first step is searched for copies now."""
+    if not is_audited_late(run.job.data):
+        return run
+    print("Searching the data for copies before it is scored.", file=sys.stderr)
+    folds: list[Fold] = []
+    on_each_host(lambda: folds.extend(ready_to_score(run.task, run.job.data, run.plan.folds)))
+    on_first_host(lambda: add_to_record(run.folder, run.task, run.job.data))
+    run.trainer.folds = folds
+    return run._replace(plan=run.plan._replace(folds=folds))
+
+
+def _audit(run: Prepared) -> dict[str, Any] | None:
+    data = run.job.data
+    return audit_results(data, run.plan.folds, notes_on(run.task, data)) if data.needs_audit else None
 
 
 def prepare_baseline(run: Prepared, name: str) -> Prepared:
@@ -181,10 +213,11 @@ def _warn_of_long_patience(task: Task) -> None:
 
 
 def _new_plan(task: Task, job: _Job) -> _Plan:
-    folds = task.split(job.data)
+    notes_on(task, job.data)  # it refuses labels that cannot be true
+    folds = audited_split(task, job.data)
     for fold in folds:
         task.require_trainable(fold)
-    facts = task.describe(job.data, folds[0]) | origin_of_test(job.data)
+    facts = task.describe(job.data, folds[0]) | origin_of_test(job.data) | {"audit": job.data.audit}
     if task.start_from is None:
         return _Plan(folds, facts)
     start = History.of_start(task, job.find_task)
@@ -237,7 +270,7 @@ def _hold(folder: RunFolder, stack: contextlib.ExitStack) -> Callable[[], None]:
 def _record_start(task: Task, folder: RunFolder, plan: _Plan, job: _Job) -> None:
     """Store all that the run needs of its start, which may then move."""
     inherited = functools.partial(starting.inherited, plan.start, job.data, plan.facts) if plan.start else None
-    on_first_host(lambda: write_record(folder, task, plan.folds, plan.excluded, inherited))
+    on_first_host(lambda: write_record(folder, task, plan.folds, plan.excluded, inherited, job.data))
     if (base := task.base_scores(plan.folds)) is not None:
         on_first_host(lambda: folder.write_json("base.json", dict(base)))
     else:  # an earlier attempt may have left one

@@ -1,18 +1,23 @@
 """What a stored run was trained on, so that none of it counts as held out later."""
 
+import contextlib
 import dataclasses
 import functools
 import io
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from energy_models.data import Dataset
+from energy_models.data.options import reading_for_a_model, reading_formerly
+from energy_models.data.source import rooted
 from energy_models.errors import InputError
 from energy_models.runs.folder import Manifest, RunFolder
+from energy_models.training.auditing import audited_split, ready_to_score
+from energy_models.training.copies import HASHED_BYTES, decoded_bytes, hashed, known_hashes
 from energy_models.training.fingerprints import Known, PartlySeen, among
 from energy_models.training.official_splits import as_read, with_test_split
 from energy_models.training.task import Facts, Fold, Task, is_built_in
@@ -24,7 +29,6 @@ ByFold = list[Known]
 """Fingerprints for each fold. A run with more folds takes them in turn, as it takes the weights."""
 
 _FILE = "examples.npz"
-_RECORDED_BYTES = 2**30
 _RECORDED_EXAMPLES = 200_000
 
 
@@ -57,8 +61,11 @@ class History:
         return cls(folder, find_task, type(task) if stand_in else None)
 
     def folds(self, data: Dataset, task: Task | None = None) -> Sequence[Fold]:
-        """The run's folds of its own data, as its own task or a changed one draws them."""
-        data = as_trained_on(data, self.manifest)
+        """The run's folds of its own data, as its own task or a changed one draws them.
+
+        Those of large data still need `folds_to_score`.
+        """
+        data = self._remembered(data)
         if task is not None and task != self.task:
             folds = split(task, data, self.excluded)
             return without_seen(task, folds, self.overlap(task, data, folds, self.manifest.facts))
@@ -70,6 +77,11 @@ class History:
         except InputError:
             return folds
         return without_seen(self.task, folds, seen)
+
+    def folds_to_score(self, data: Dataset, task: Task) -> Sequence[Fold]:
+        """`folds`, with no copy of a training example held out, however large the data is."""
+        data = self._remembered(data)
+        return ready_to_score(task, data, self.folds(data, task))
 
     def overlap(self, task: Task, data: Dataset, folds: Sequence[Fold], facts: Facts) -> ByFold | None:
         """What another run on this data must not hold out, or None if its folds hold out none of it."""
@@ -91,11 +103,11 @@ class History:
             return stored
         data = own_data or self._reopened(facts)
         if data.digest == self.manifest.digest:
-            own = _of_folds(self.task, self.folds(data), lambda fold: [fold.train])
+            own = _of_folds(self.task, self.folds(data), lambda fold: [fold.train], data)
         else:  # the data has changed in place, so any example outside a test split may have been trained on
             task = dataclasses.replace(self.task, eval_examples=0)
             pool = task.test_source(dataclasses.replace(data, splits={"train": data.splits["train"]}))
-            parts = _of_folds(task, task.split(data), lambda fold: [fold.train])
+            parts = _of_folds(task, task.split(dataclasses.replace(data, audit="none")), lambda fold: [fold.train])
             own = [_union([task.fingerprints(pool), *parts])] * self.manifest.folds
         if self.task.start_from is None or self.folder.path in descendants:
             return own
@@ -113,6 +125,19 @@ class History:
         """What the run's own held-out splits had to avoid, if anything."""
         return self._stored("excluded", self.manifest.facts)
 
+    def _remembered(self, data: Dataset) -> Dataset:
+        """The run's own data, which knows the fingerprints that the run has recorded."""
+        data = as_trained_on(data, self.manifest)
+        if data.digest != self.manifest.digest:
+            return data
+        data = data if data.hashes is not None else dataclasses.replace(data, hashes={})
+        for name, source in data.splits.items():
+            if len(stored := self._record.get(f"split_{name}", ())) == len(source):
+                root, indices = rooted(source)
+                known = known_hashes(self.task, data, root)
+                known[indices] = np.where(known[indices] == 0, stored, known[indices])
+        return data
+
     def _reopened(self, facts: Facts) -> Dataset:
         cause, facts = "was passed from Python", self.manifest.facts | {"shape": facts.get("shape")}
         try:
@@ -129,36 +154,53 @@ class History:
 
     @functools.cached_property
     def _record(self) -> dict[str, Known]:
-        path = self.folder.path / _FILE
-        if not path.exists():
-            return {}
-        try:
-            with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as arrays:
-                return {name: arrays[name].astype(np.uint64, casting="equiv") for name in arrays}
-        except Exception as error:  # NumPy and zipfile raise many kinds
-            raise InputError(f"{path}: is damaged: {error}") from None
+        return _read(self.folder)
 
 
-def open_data(task: Task, data: Any, facts: Facts | None = None) -> Dataset:
-    """A path as the task reads it, a source from Python, or for None the task's own data."""
+def open_data(task: Task, data: Any, facts: Facts | None = None, formerly: bool | None = None) -> Dataset:
+    """A path as the task reads it, a source from Python, or for None the task's own data.
+
+    With the `facts` of a run that was not audited, files are read as they were then, unless `formerly` is False.
+    """
     if isinstance(data, str | os.PathLike):
         task, data = dataclasses.replace(task, data=os.fspath(data)), None
-    if data is None:
-        data = task.open_data() if facts is None else task.open_data(facts)
-    return with_test_split(as_dataset(data))
+    if data is None and facts is None:
+        data = task.open_data()
+    elif data is None and facts is not None:
+        with reading_formerly(not is_audited(facts) if formerly is None else formerly), reading_for_a_model():
+            data = task.open_data(facts)
+    return with_test_split(dataclasses.replace(as_dataset(data), hashes={}))
+
+
+def open_to_score(task: Task, data: Any, run: Manifest) -> Dataset:
+    """The run's own data as it was read then, and other data as it is read today."""
+    if isinstance(data, str | os.PathLike) and not is_audited(run.facts):
+        with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
+            if (own := open_data(task, data, run.facts)).digest == run.digest:
+                return own
+        return open_data(task, data, run.facts, formerly=False)
+    return open_data(task, data, run.facts)
+
+
+def is_audited(facts: Facts) -> bool:
+    """Whether a run read and divided its data as is done since format 3."""
+    return facts.get("audit") == "full"
 
 
 def as_trained_on(data: Dataset, run: Manifest) -> Dataset:
     """If this is the run's data, with the splits that it used. A run of format 1 never tested on validation data."""
-    return as_read(data) if data.digest == run.digest and "test_split" not in run.facts else data
+    if data.digest != run.digest:
+        return data
+    data = data if "test_split" in run.facts else as_read(data)
+    return dataclasses.replace(data, audit=run.facts.get("audit", "none"))
 
 
 def split(task: Task, data: Dataset, excluded: ByFold | None, least: float = 0.0) -> Sequence[Fold]:
     """The task's folds, none of whose held-out examples is among the excluded."""
     if excluded is None:
-        return task.split(data)
+        return audited_split(task, data)
     fields = {field.name: getattr(data, field.name) for field in dataclasses.fields(Dataset)}
-    return without_seen(task, task.split(PartlySeen(**fields, seen=_union(excluded))), excluded, least)
+    return without_seen(task, audited_split(task, PartlySeen(**fields, seen=_union(excluded))), excluded, least)
 
 
 def without_seen(task: Task, folds: Sequence[Fold], seen: ByFold | None, least: float = 0.0) -> Sequence[Fold]:
@@ -209,16 +251,45 @@ def write_record(
     folds: Sequence[Fold],
     excluded: ByFold | None,
     inherited: Callable[[], ByFold] | None,
+    data: Dataset | None = None,
 ) -> None:
     """Store what a new run's splits avoid and, where `_is_worth_recording`, what it holds out and has seen."""
     record = {"excluded": excluded or []}
     if _is_worth_recording(task, folds[0].train, folder.manifest().own_data):
-        trained = _of_folds(task, folds, lambda fold: [fold.train])
+        trained = _of_folds(task, folds, lambda fold: [fold.train], data)
         record["trained"] = trained if inherited is None else list(map(_union, _in_turn(trained, inherited())))
-        record["held_out"] = _of_folds(task, folds, _held_out)
-    arrays: dict[str, Any] = {f"{kind}_{n}": values for kind in record for n, values in enumerate(record[kind])}
+        record["held_out"] = _of_folds(task, folds, _held_out, data)
+    arrays = {f"{kind}_{n}": values for kind in record for n, values in enumerate(record[kind])}
+    _write(folder, arrays | ({} if data is None else _by_split(task, data)))
+
+
+def add_to_record(folder: RunFolder, task: Task, data: Dataset) -> None:
+    """Store the fingerprints that were computed after training, so that they are not computed again."""
+    _write(folder, _read(folder) | _by_split(task, data))
+
+
+def _by_split(task: Task, data: Dataset) -> dict[str, np.ndarray]:
+    if data.hashes is None or not task.hashes_each_example():
+        return {}
+    roots = {name: rooted(source) for name, source in data.splits.items()}
+    found = {f"split_{name}": known_hashes(task, data, root)[indices] for name, (root, indices) in roots.items()}
+    return {name: values for name, values in found.items() if values.any()}
+
+
+def _write(folder: RunFolder, arrays: dict[str, Any]) -> None:
     np.savez(content := io.BytesIO(), **arrays)
     folder.write(_FILE, content.getvalue())
+
+
+def _read(folder: RunFolder) -> dict[str, Known]:
+    path = folder.path / _FILE
+    if not path.exists():
+        return {}
+    try:
+        with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as arrays:
+            return {name: arrays[name].astype(np.uint64, casting="equiv") for name in arrays}
+    except Exception as error:  # NumPy and zipfile raise many kinds
+        raise InputError(f"{path}: is damaged: {error}") from None
 
 
 def is_source(value: Any) -> bool:
@@ -230,16 +301,18 @@ def _is_worth_recording(task: Task, source: Any, own_data: bool) -> bool:
     """A record costs one pass over the data. Without one, the data is read again when it is asked about."""
     if not own_data and task.data is None and is_built_in(task):  # it is built in or generated
         return False
-    size = len(source) * sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(source[0]))
-    return size <= _RECORDED_BYTES or len(source) <= min(_RECORDED_EXAMPLES, task.steps * task.batch_size // 10)
+    has_ten_epochs = len(source) <= min(_RECORDED_EXAMPLES, task.steps * task.batch_size // 10)
+    return has_ten_epochs or decoded_bytes(source) <= HASHED_BYTES
 
 
 def _held_out(fold: Fold) -> list[Any]:
     return [fold.validation, fold.test, *filter(is_source, fold.others.values())]
 
 
-def _of_folds(task: Task, folds: Sequence[Fold], sources: Callable[[Fold], list[Any]]) -> ByFold:
-    fingerprints = _once_each(task.fingerprints)
+def _of_folds(
+    task: Task, folds: Sequence[Fold], sources: Callable[[Fold], list[Any]], data: Dataset | None = None
+) -> ByFold:
+    fingerprints = _once_each(task.fingerprints if data is None else functools.partial(hashed, task, data))
     return [_union(map(fingerprints, sources(fold))) for fold in folds]
 
 

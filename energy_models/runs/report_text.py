@@ -29,6 +29,7 @@ def opening(
     repeats = "seeds" if len({id(fold.test) for fold in folds}) == 1 else "splits"
     blocks: list[Block] = [_model(task, about, results), _data(task, about, folds, repeats, own_data)]
     blocks += [split_note(results)] if "test_split" in results else []
+    blocks += audit_sentences(results.get("audit"), about.examples)
     if key is not None:
         blocks += _score(about, key, results, f"{len(folds)} {repeats}")
     if change is not None:
@@ -45,6 +46,23 @@ def split_note(results: Mapping[str, Any]) -> str:
     """Where the test examples are from, if not from a test split."""
     note = "The data has no labelled test split, so the test scores are on its official validation split."
     return note if "test_split" in results else ""
+
+
+def audit_sentences(audit: Mapping[str, Any] | None, examples: str) -> list[str]:
+    """What the audit of the data found, if anything. `examples` is the word for them."""
+    if not audit:
+        return []
+    found, groups = [], audit.get("groups")
+    if audit["copies"]:
+        found.append(
+            f"The data repeats itself in {audit['copies']:,} of its {examples}. No copy of a trained one is scored."
+        )
+    if groups:
+        found.append(f"The data has {_counted(groups, 'group')}, and none is both trained on and scored.")
+    cause = "as copies of training data" + " or members of its groups" * bool(groups)
+    for split, count in audit["left_out"].items():
+        found += [f"The {split} split lost {count:,} of its {examples}, {cause}."] * bool(count)
+    return [*[" ".join(found)] * bool(found), *audit["notes"]]
 
 
 def verdict(results: Mapping[str, Any]) -> str:

@@ -26,12 +26,13 @@ from energy_models.runs.history import (
     Unseen,
     as_trained_on,
     is_source,
-    open_data,
+    open_to_score,
 )
 from energy_models.runs.metrics import read_metrics
 from energy_models.runs.own_parts import has_own_parts, require_same_parts
 from energy_models.runs.recipes import FORMAT
 from energy_models.runs.results import Choice, baseline_results, choose, held_out_results
+from energy_models.training.auditing import audited_split
 from energy_models.training.averaging import in_types_of
 from energy_models.training.batches import at_most
 from energy_models.training.devices import Devices
@@ -206,12 +207,12 @@ class Run:
             raise InputError(f"{self.path}: was trained on data passed from Python, so name the data to score")
         try:
             with decoding(data if isinstance(data, str | os.PathLike) else "the data", encoding or UTF8):
-                dataset = open_data(task, data, self.manifest.facts)
+                dataset = open_to_score(task, data, self.manifest)
         except NoText:
             if encoding is not None:
                 raise
             # The encoding is the run's, and other data need not be text.
-            dataset = open_data(dataclasses.replace(task, encoding=UTF8), data, self.manifest.facts)  # type: ignore[call-arg]
+            dataset = open_to_score(dataclasses.replace(task, encoding=UTF8), data, self.manifest)  # type: ignore[call-arg]
         if data is None and dataset.digest != self.manifest.digest:
             raise InputError(
                 f"{task.data or 'the data'}: has changed since {self.path} was trained. "
@@ -221,7 +222,7 @@ class Run:
 
     def folds(self, data: Dataset) -> Sequence[Fold]:
         """The folds of the run's own data."""
-        return self._history.folds(data, self.task)
+        return self._history.folds_to_score(data, self.task)
 
     def _require_same_parts(self) -> None:
         if self.folder.has_checkpoint() and has_own_parts(self._as_trained):
@@ -264,7 +265,7 @@ class Run:
             alone = dataclasses.replace(data, splits={"train": self._named(data, name, ["test"])})
             folds: Sequence[Fold] = [Fold(None, None, self.task.test_source(alone))] * count
         elif count == 1 and "test" in data.splits:
-            folds = self.task.split(data)
+            folds = audited_split(self.task, data)  # its baselines are fitted to this training split
         else:
             folds = [Fold(None, None, self.task.test_source(data))] * count
         if split == "train":
@@ -278,9 +279,9 @@ class Run:
         folds = [
             dataclasses.replace(f, test=unseen(f.test, known, split)) for f, known in zip(folds, seen, strict=True)
         ]
-        if unseen.left_out:
-            logger.warning("Left out %d examples that the run may have been trained on.", unseen.left_out)
-        return folds, {"left_out": unseen.left_out}
+        if left_out := unseen.left_out + folds[0].copies.test:
+            logger.warning("Left out %d examples that the run or a baseline may have been trained on.", left_out)
+        return folds, {"left_out": left_out}
 
     @staticmethod
     def _named(data: Dataset, split: str, further: Any) -> Any:

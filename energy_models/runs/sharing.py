@@ -12,6 +12,7 @@ from energy_models.runs.history import open_data
 from energy_models.runs.paths import literal
 from energy_models.runs.recipes import config_text
 from energy_models.runs.results import baseline_results
+from energy_models.training.auditing import audited_split, ready_to_score
 from energy_models.training.settings import flatten
 from energy_models.training.task import Facts, Task
 
@@ -61,7 +62,7 @@ class SharedBaselines:
         watched = _watched(task, read)
         if not is_own_data:  # the digest need not cover the settings by which the data is read
             open_data(watched, None, facts)
-        scores = baseline_results(watched, watched.split(data), facts)
+        scores = baseline_results(watched, ready_to_score(watched, data, audited_split(watched, data)), facts)
         self._computed.append(_Computed(data.digest, facts, {name: table[name] for name in read}, scores))
         return scores
 

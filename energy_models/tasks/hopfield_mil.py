@@ -19,11 +19,10 @@ from energy_models.errors import InputError
 from energy_models.nn import HopfieldPooling, in_parts
 from energy_models.tasks import migration
 from energy_models.tasks.descending import Descending
-from energy_models.tasks.reading import ReadsTables, file_settings
+from energy_models.tasks.reading import ReadsTables, file_settings, warn_of_unused_folds
 from energy_models.tasks.scores import roc_auc
 from energy_models.training.about import About, Label
-from energy_models.training.batches import at_most
-from energy_models.training.folds import stratified_folds
+from energy_models.training.folds import Parts, cross_validation
 from energy_models.training.optimizer import AdamW
 from energy_models.training.settings import require_range
 from energy_models.training.task import Facts, Fold, Scores, Task
@@ -167,23 +166,23 @@ class HopfieldMIL(ReadsTables, Descending):
         return data
 
     def split(self, data: Dataset) -> Sequence[Fold]:
-        source = data.splits["train"]
-        if not isinstance(source, bags.Bags):
+        parts: Any = list(data.splits.values())
+        if not all(isinstance(part, bags.Bags) for part in parts):
             raise InputError("hopfield-mil needs bags: a file's path, or the result of energy_models.data.open_bags")
+        warn_of_unused_folds(self, data)
+        source = bags.Bags.joined(parts)
         owner = np.repeat(np.arange(len(source)), np.diff(source.offsets))
 
-        def fold(*parts: np.ndarray) -> Fold:
-            seen = source.features[np.isin(owner, parts[0])].astype(float)
-            std = seen.std(0)
-            train, validation, test = (Subset(source, part) for part in parts)
+        def fold(parts: Parts) -> Fold:
+            seen = source.features[np.isin(owner, parts.train)].astype(float)
             # A feature that is constant in training has untrained weights, so it is switched off.
-            scaling = {"mean": seen.mean(0), "std": np.where(np.ptp(seen, axis=0) > 0, std, np.inf)}
-            return Fold(
-                train, at_most(validation, self.eval_examples), at_most(test, self.eval_examples), inputs=scaling
-            )
+            scaling = {"mean": seen.mean(0), "std": np.where(np.ptp(seen, axis=0) > 0, seen.std(0), np.inf)}
+            sources = (Subset(source, part) for part in parts[:3])
+            return Fold(*sources, inputs=scaling, copies=parts.copies).capped(self.eval_examples)
 
         seeds = [(self.seed, number) for number in range(self.seeds)]
-        return [fold(*parts) for seed in seeds for parts in stratified_folds(source.labels, self.folds, seed)]
+        drawn = cross_validation(data, source.labels, self.fingerprints(source), self.folds, seeds)
+        return [fold(drawn[0])] * self.seeds if len(parts) > 1 else list(map(fold, drawn))
 
     def example_identity(self, example: Any) -> Any:
         return np.unique(example["instances"][example["valid"]], axis=0)  # in any order, and without the padding

@@ -1,5 +1,6 @@
 """What the tasks on images share: opening, describing and augmenting them."""
 
+import dataclasses
 import io
 import math
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,10 @@ class ImageTask(ReadsText):
 
     label_column: str | None = None
     """In Parquet, or in a table beside the images: the column of labels."""
+    group_column: str | None = None
+    """Likewise: the column whose value, such as a patient, must stay in one split."""
+    ignore_columns: tuple[str, ...] = ()
+    """Likewise: columns that give neither the label, the split nor the group."""
     plain_folders: bool = False
     """Read no table, and take the first level of folders for the classes, or for splits with the usual names."""
     image_size: int | None = None
@@ -57,10 +62,13 @@ class ImageTask(ReadsText):
         except NoColumns:
             if facts is None:
                 raise
-            return self.read_images(self.data, size, channels, None)  # other data to score may have class folders
+            # Other data to score may have class folders.
+            return dataclasses.replace(self, group_column=None, ignore_columns=()).read_images(
+                self.data, size, channels, None
+            )
 
     def read_images(self, source: str, size: Any, channels: int | None, label_column: str | None) -> Dataset:
-        shared = {name: getattr(self, name) for name in ("plain_folders", "encoding")}
+        shared = {name: getattr(self, name) for name in ("group_column", "ignore_columns", "plain_folders", "encoding")}
         return open_images(source, size=size, channels=channels, label_column=label_column, **shared)
 
     def former_defaults(self, table: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +81,7 @@ class ImageTask(ReadsText):
         return data
 
     def unused_settings(self) -> dict[str, str]:
-        return super().unused_settings() | file_settings(self, "label_column plain_folders")
+        return super().unused_settings() | file_settings(self, "label_column group_column ignore_columns plain_folders")
 
     def require_trainable(self, fold: Fold) -> None:
         super().require_trainable(fold)

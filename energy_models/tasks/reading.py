@@ -1,5 +1,6 @@
 """The settings of tasks whose data is a user's files."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,10 @@ from energy_models.data.options import Options
 from energy_models.data.text import UTF8
 from energy_models.training.task import Facts, Task
 from energy_models.training.unused import unused
+
+logger = logging.getLogger(__name__)
+
+_COLUMNS = ("label_column", "group_column", "ignore_columns", "keep_columns")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,8 @@ class ReadsTables(ReadsText):
 
     label_column: str | None = None
     """In tables: the column of labels."""
+    group_column: str | None = None
+    """In tables: the column whose value, such as a patient, must stay in one split."""
     ignore_columns: tuple[str, ...] = ()
     """In tables: columns that are not features."""
     keep_columns: tuple[str, ...] = ()
@@ -40,11 +47,24 @@ class ReadsTables(ReadsText):
     def read(self, source: str, kind: str, facts: Facts | None, **more: Any) -> Dataset:
         """Bags, graphs or a network. For a trained model, a doubtful column is a feature if it was in training."""
         columns = [name for key in ("columns", "node_columns", "edge_columns") for name in (facts or {}).get(key, ())]
-        shared = {name: getattr(self, name) for name in ("encoding", "label_column", "ignore_columns", "keep_columns")}
+        shared = {name: getattr(self, name) for name in ("encoding", *_COLUMNS)}
         return open_as(source, Options(kind, trained_columns=columns or None, **shared, **more))
 
     def unused_settings(self) -> dict[str, str]:
-        return super().unused_settings() | file_settings(self, "label_column ignore_columns keep_columns")
+        return super().unused_settings() | file_settings(self, " ".join(_COLUMNS))
+
+
+def warn_of_unused_folds(task: Any, data: Dataset) -> None:
+    """For a task with the setting `folds`."""
+    own = (
+        "splits"
+        if len(data.splits) > 1
+        else None
+        if data.folds is None or data.folds.max() + 1 == task.folds
+        else "folds"
+    )
+    if own and task.folds != type(task).folds:
+        logger.warning("The data's own %s are used, not --folds. To draw folds, put them in --ignore-columns.", own)
 
 
 def file_settings(task: Task, names: str) -> dict[str, str]:

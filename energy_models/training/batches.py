@@ -112,9 +112,3 @@ def at_most(source: Any, count: int) -> Any:
     if not 0 < count < len(source):
         return source
     return Subset(source, np.arange(count) * len(source) // count)
-
-
-def hold_out(source: Any, count: int) -> tuple[Subset, Subset]:
-    """The rest, and `count` random examples. The choice depends on the source's length alone."""
-    order = np.random.default_rng(len(source)).permutation(len(source))
-    return Subset(source, np.sort(order[count:])), Subset(source, np.sort(order[:count]))

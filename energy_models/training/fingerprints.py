@@ -9,9 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
-from energy_models.data import Dataset, Subset
-from energy_models.errors import InputError
-from energy_models.training.batches import hold_out, prefetch
+from energy_models.data import Dataset
+from energy_models.training.batches import prefetch
 
 Fingerprints = UInt64[np.ndarray, "examples hashes"]
 Known = UInt64[np.ndarray, " known"]
@@ -57,15 +56,3 @@ def passage_hashes(symbols: Int[np.ndarray, " N"]) -> UInt64[np.ndarray, " passa
 def among(fingerprints: Fingerprints, known: Known) -> Bool[np.ndarray, " examples"]:
     """Which examples have a known hash."""
     return np.asarray(np.isin(fingerprints, known).any(-1))
-
-
-def hold_out_unseen(source: Any, seen: Bool[np.ndarray, " examples"], count: int, parts: int) -> tuple[Subset, Subset]:
-    """As `hold_out`, from the examples that are not `seen`, of which it takes at most one of `parts` equal parts."""
-    unseen = np.flatnonzero(~seen)
-    if len(unseen) < parts:
-        raise InputError(
-            "start_from: that run may have been trained on all of this data, which leaves nothing to hold out. "
-            "Give the data test and validation splits of new examples."
-        )
-    held = unseen[hold_out(unseen, min(count, len(unseen) // parts))[1].indices]
-    return Subset(source, np.setdiff1d(np.arange(len(source)), held)), Subset(source, held)

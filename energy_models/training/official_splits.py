@@ -6,6 +6,8 @@ from typing import Any
 
 from energy_models.data import Dataset
 
+_RENAMED = {"train": "train", "validation": "test"}
+
 
 @dataclasses.dataclass(frozen=True)
 class ValidationAsTest(Dataset):
@@ -27,6 +29,7 @@ def with_test_split(data: Dataset) -> Dataset:
         return data
     fields = {field.name: getattr(data, field.name) for field in dataclasses.fields(Dataset)}
     fields["splits"] = {"train": data.splits["train"], "test": data.splits["validation"]}
+    fields["groups"] = {new: data.groups[old] for old, new in _RENAMED.items() if old in data.groups}
     return ValidationAsTest(**fields, original=data)
 
 
@@ -37,7 +40,9 @@ def origin_of_test(data: Dataset) -> dict[str, str]:
 
 def as_read(data: Dataset) -> Dataset:
     """With the splits that the files have."""
-    return data.original if isinstance(data, ValidationAsTest) else data
+    if not isinstance(data, ValidationAsTest):
+        return data
+    return dataclasses.replace(data.original, audit=data.audit, hashes=data.hashes)
 
 
 def _parts(source: Any) -> set[str]:

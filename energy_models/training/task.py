@@ -18,9 +18,11 @@ from energy_models.data import Dataset, Subset, open_images, take
 from energy_models.errors import InputError
 from energy_models.training.about import About
 from energy_models.training.averaging import WeightAverage
-from energy_models.training.batches import Augmentation, Packer, at_most, hold_out
+from energy_models.training.batches import Augmentation, Packer, at_most
+from energy_models.training.copies import Copies, clusters, hashed, is_large, keys, without_copies
 from energy_models.training.early_stopping import EarlyStopping
-from energy_models.training.fingerprints import Fingerprints, PartlySeen, among, fingerprint_each, hold_out_unseen
+from energy_models.training.fingerprints import Fingerprints, PartlySeen, among, fingerprint_each
+from energy_models.training.folds import hold_out
 from energy_models.training.optimizer import AdamW
 from energy_models.training.settings import require_range
 
@@ -39,6 +41,7 @@ class Fold:
     """One division of the data into indexable sources.
 
     `inputs` are arrays for this fold's `Task.build`, and `others` any further sources for `Task.study`.
+    `copies` is what the audit has counted.
     """
 
     train: Any
@@ -47,6 +50,16 @@ class Fold:
     _: KW_ONLY
     inputs: Mapping[str, Any] = field(default_factory=dict)
     others: Mapping[str, Any] = field(default_factory=dict)
+    copies: Copies = field(default_factory=Copies)
+
+    @classmethod
+    def given(cls, data: Dataset) -> Self:
+        """The data's own splits, with None for one that it lacks."""
+        return cls(data.splits["train"], data.splits.get("validation"), data.splits.get("test"))
+
+    def capped(self, count: int) -> Self:
+        """With at most `count` validation and test examples; 0 means all."""
+        return dataclasses.replace(self, validation=at_most(self.validation, count), test=at_most(self.test, count))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +78,8 @@ class Task:
     """Metrics of `loss` that the report draws beside it."""
     fits_baselines: ClassVar[bool] = True
     """`baselines` needs training data. If not, it also stands beside the scores on data that has only a test part."""
+    uses_labels: ClassVar[bool] = True
+    """An example's "label", if it has one, is the class to predict. So a scored split must have training's classes."""
     whole_batch: ClassVar[bool] = False
     """`loss` gets the whole batch even with `accumulate`, and passes that number to `em.nn.in_parts`. Set it if the
     loss is no plain mean over the examples. Otherwise the loop calls `loss` on each part, and takes the mean."""
@@ -142,22 +157,25 @@ class Task:
     def split(self, data: Dataset) -> Sequence[Fold]:
         """The folds, whose models train side by side. By default one, from the data's own splits.
 
-        A missing test or validation split is a tenth of the training data, up to 1,000 examples. They are
-        ones that the run of `start_from` was not trained on.
+        A missing test or validation split is a tenth of the training data, up to 1,000 examples. Copies of an example
+        stay together, as does a group, and the run of `start_from` was trained on none of them. A split that the data
+        gives loses the examples that have a copy, or one of their group, in the training data.
         """
-        splits: dict[str, Any] = dict(data.splits)
-        missing = [name for name in ("test", "validation") if name not in splits]
+        given = Fold.given(data)
+        together = np.arange(len(given.train))
+        if data.needs_audit and data.audit == "full":
+            data = data if data.hashes is not None else dataclasses.replace(data, hashes={})
+            (given,) = without_copies(self, data, [given], content=(content := not is_large(data)))
+            together = clusters(keys(self, data, given.train, content=content))
+        missing = [name for name in ("test", "validation") if name not in data.splits]
         for number, name in enumerate(missing):
-            rest = splits["train"]
-            if len(rest) < 2:
-                raise InputError(f"the data has too few examples to hold out a {name} split")
-            count = min(max(len(rest) // 10, 1), 1000)
+            rest, seen = given.train, None
             if isinstance(data, PartlySeen):
-                seen = among(self.fingerprints(rest), data.seen)
-                splits["train"], splits[name] = hold_out_unseen(rest, seen, count, len(missing) - number)
-            else:
-                splits["train"], splits[name] = hold_out(rest, count)
-        return [Fold(splits["train"], *(at_most(splits[name], self.eval_examples) for name in ("validation", "test")))]
+                seen = among(hashed(self, data, rest), data.seen)
+            held = hold_out(together, min(max(len(rest) // 10, 1), 1000), name, len(missing) - number, seen)
+            parts = {"train": Subset(rest, np.flatnonzero(~held)), name: Subset(rest, np.flatnonzero(held))}
+            given, together = dataclasses.replace(given, **parts), together[~held]
+        return [given.capped(self.eval_examples)]
 
     def test_source(self, data: Dataset) -> Any:
         """What a trained model is scored on in other data than its own: the test split, or else all of it."""
@@ -174,6 +192,10 @@ class Task:
     def fingerprints(self, source: Any) -> Fingerprints:
         """Hashes of each example. One that shares any with the training data does not count as held out."""
         return fingerprint_each(source, self.example_identity, self.workers)
+
+    def hashes_each_example(self) -> bool:
+        """Whether an example has one fingerprint, which is the same in whatever source it lies."""
+        return type(self).fingerprints is Task.fingerprints
 
     def without_examples(self, source: Any, seen: Bool[np.ndarray, " examples"]) -> Any:
         """The source without the examples that are marked, in the order of `fingerprints`."""

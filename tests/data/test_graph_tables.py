@@ -150,8 +150,9 @@ def test_doubtful_categories_get_a_warning(pack):
 
 def test_other_columns_in_the_table_of_labels_are_not_ignored_in_silence(pack):
     folder = pack(pair("id,age\n1,3.5\n2,4\n3,5\n", labels="id,label,split,z\n1,0,train,1\n2,1,test,2\n"))
-    with pytest.warns(UserWarning, match=r"labels\.csv: column 'split' is not read"):
-        open_network(folder)
+    data = open_network(folder)
+    assert data.splits["train"].splits.tolist() == [[[True, False, False], [False] * 3, [False, True, False]]]
+    assert [note.rpartition("/")[2] for note in data.unused] == ["labels.csv: these columns are not used: 'z'."]
     with pytest.raises(InputError, match=r"labels\.csv: gives no features\. Move 'z'"):
         open_network(folder, keep_columns=["z"])
 

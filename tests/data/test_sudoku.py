@@ -1,4 +1,5 @@
 import lzma
+import re
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from energy_models.data import sudoku
 from energy_models.data.sudoku_files import read_puzzles
 from energy_models.errors import InputError
+from tests.data.symmetries import shuffled
 
 PUZZLES, SOLUTIONS = sudoku.generate(40, seed=1)
 P, Q, S, T = ("".join(map(str, grid)) for grid in (*PUZZLES[:2], *SOLUTIONS[:2]))
@@ -125,7 +127,9 @@ MISTAKES = {
     "line 2: has 12 cells": f"{P}\nsecond,{Q[:12]}\n",
     "line 1: has 82 cells": f"{P}0,{S}\n",
     "line 2: has 20 cells": f"{P},{S}\n{Q[:20]},{T}\n",
-    "line 1: 'x' is no cell": f"{P[:40]}x{P[41:]}\n",
+    "line 1: 'o' is no cell": f"{P[:40]}o{P[41:]}\n",
+    "line 2: 'b' is no cell": f"{P}\n{re.sub('0', 'b', Q)}\n{P}\n",
+    "line 2: 'X' is no cell": f"{P}\n{re.sub('0', 'X', Q)[:80]}\n",
     "line 3: has 8 cells": block(P)[:20] + block(P)[21:],
     "line 11: the block here": f"{block(P)}\n{block(Q)[10:]}",
     "line 1: the block here": f"{block(P)[10:]}\n{block(Q)}{Q[:9]}\n",
@@ -145,6 +149,21 @@ def test_mistakes_name_their_line(message, read):
         read(MISTAKES[message])
 
 
+@pytest.mark.parametrize("blank", "xX*_?-")
+def test_other_blanks_keep_the_answers_in_line(blank, read):
+    other = Q.replace("0", blank)
+    forms = [other, f"{other},{T}", f"easy {other} 3.5", *[" ".join(other), block(other)] * (blank != "-")]
+    for form in forms:
+        found = read(f"{blank * 9 * (blank in '*-')}\n{P}\n{form}\n{P}\n")
+        np.testing.assert_array_equal(found.puzzles, PUZZLES[[0, 1, 0]])
+
+
+def test_no_symmetry_changes_the_invariant_and_other_grids_have_another(rng):
+    assert len(set(sudoku.invariants(SOLUTIONS))) == len(SOLUTIONS)
+    for _ in range(10):
+        np.testing.assert_array_equal(sudoku.invariants(shuffled(SOLUTIONS, rng)), sudoku.invariants(SOLUTIONS))
+
+
 def test_a_compressed_file(tmp_path):
     (tmp_path / "puzzles.csv.xz").write_bytes(lzma.compress(f"{P},{S}\n".encode()))
     np.testing.assert_array_equal(read_puzzles(tmp_path / "puzzles.csv.xz").solutions, SOLUTIONS[:1])
@@ -152,7 +171,8 @@ def test_a_compressed_file(tmp_path):
 
 def test_the_public_puzzles(real_data):
     puzzles, solutions, _ = read_puzzles(real_data / "sudoku/rrn-valid.csv.xz")
-    assert (len(puzzles), sudoku.solution_groups(solutions).max() + 1) == (18_000, 1000)
+    assert (len(puzzles), sudoku.solution_groups(solutions, symmetric=False).max() + 1) == (18_000, 1000)
+    assert sudoku.solution_groups(solutions).max() + 1 == 999  # a search of all symmetries maps one grid onto another
     assert sudoku.solves(sudoku.fill_forced(puzzles), puzzles).mean() == pytest.approx(0.884, abs=5e-4)
     assert len(read_puzzles(real_data / "sudoku/top95.txt").puzzles) == 95
     assert len(read_puzzles(real_data / "sudoku/exchange-diabolical-10k.txt.xz").puzzles) == 10_000

@@ -17,7 +17,7 @@ def prepare(root, *, shards, splits, side=16, classes=4):
     folder.mkdir(parents=True)
     for split, count in splits.items():
         level, pictures = {"train": 40, "validation": 120, "test": 200}[split], []
-        for _ in range(min(count, 32)):
+        for _ in range(min(count, 128)):
             coarse = Image.fromarray(rng.integers(level - 30, level + 30, (8, 8, 3), np.uint8))
             coarse.resize((side * 4 // 3, side)).save(content := io.BytesIO(), "JPEG", quality=90)
             pictures.append(content.getvalue())

@@ -66,7 +66,7 @@ def test_other_data_is_relabelled_by_name_and_needs_labels(tmp_path):
     with pytest.raises(em.InputError, match="classes upright, which the model does not know"):
         task.conform(task.open_data(), {**facts, "classes": ["level", "round"]})
     with pytest.raises(em.InputError, match="needs a label"):
-        em.fit(Classify(), np.zeros((30, 4, 4, 1), np.float32), out=tmp_path / "unlabelled")
+        em.fit(Classify(), np.linspace(0, 1, 480, dtype=np.float32).reshape(30, 4, 4, 1), out=tmp_path / "unlabelled")
 
 
 VARIANTS = [{"ablation": name} for name in typing.get_args(Ablation)]

@@ -13,7 +13,8 @@ def pictures(count):
     """A 2 × 2 grid of patches, each black or white, with an even number of white ones: no Gaussian predicts one."""
     bits = np.random.default_rng(0).integers(2, size=(count, 3))
     grid = np.column_stack([bits, bits.sum(1) % 2]).reshape(count, 2, 2, 1)
-    return grid.repeat(2, 1).repeat(2, 2).astype(np.float32)
+    noise = np.random.default_rng(1).uniform(0, 0.002, (count, 4, 4, 1))  # or a held-out picture would be a copy
+    return np.abs(grid.repeat(2, 1).repeat(2, 2) - noise).astype(np.float32)
 
 
 @pytest.fixture(scope="module")

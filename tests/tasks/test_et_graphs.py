@@ -113,7 +113,7 @@ def test_finds_anomalies_that_only_their_neighbours_give_away(tmp_path):
 def test_training_sees_no_held_out_label_and_the_threshold_no_test_label(rng):
     labels = np.arange(60) % 3 - 1
     own = np.stack([np.arange(60) < 40, np.zeros(60, bool), np.arange(60) >= 40])[None]
-    network = Network(Graph.from_edges(60, [0], [1]), labels, splits=own)
+    network = Network(Graph.from_edges(np.arange(60), [0], [1]), labels, splits=own)
     (fold,) = ETAnomaly().split(as_dataset(network))
     train, validation, test = (source[0]["label"] >= 0 for source in (fold.train, fold.validation, fold.test))
     np.testing.assert_array_equal(train + 1 * validation + test, labels >= 0)

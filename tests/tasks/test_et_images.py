@@ -83,6 +83,8 @@ def test_learns_to_complete_tokens(model, tmp_path, rng):
     ],
 )
 def test_mistakes(settings, images, message):
+    images = images.copy()
+    images.reshape(9, -1)[:, :9] = np.eye(9)  # or all would be copies
     task, data = ETImages(**settings), as_dataset(images)
     with pytest.raises(em.InputError, match=message):
         task.describe(data, task.split(data)[0])

@@ -15,7 +15,8 @@ from energy_models.tasks import ETText, TextSettings
 from energy_models.tasks.et_text import ngrams
 from energy_models.tasks.et_text.windows import Windows
 
-TEXT = "the café's cat, sat on the mat\n" * 60
+# Easy to predict, and yet no passage of 64 characters stands twice.
+TEXT = "".join(f"the café's cat, sat on the mat {number:02}\n" for number in range(60))
 SMALL = {"context": 12, "batch_size": 8, "model": TextSettings(dim=16, heads=2, head_dim=8, memories=32, blocks=2)}
 
 
@@ -93,14 +94,14 @@ def test_learns_a_text_and_continues_it(text, tmp_path, capsys, monkeypatch):
     assert results["baselines"].keys() == {"3_gram", "best_n_gram", "transformer"}
     assert results["descent"]["rose"] == 0
 
-    assert cli.main(["generate", str(run.path), "--prompt", "the café", "--length", "54", "--temperature", "0"]) == 0
-    assert capsys.readouterr().out == TEXT[:62] + "\n"
+    assert cli.main(["generate", str(run.path), "--prompt", "the café", "--length", "22", "--temperature", "0"]) == 0
+    assert capsys.readouterr().out == TEXT[:30] + "\n"
     assert cli.main(["generate", str(run.path), "--prompt", "the dog"]) == 2
     assert "'d', 'g'" in capsys.readouterr().err
     assert cli.main(["inspect", str(text)]) == 0
     assert json.loads(capsys.readouterr().out)["examples"] == len(TEXT)
 
-    (tmp_path / "fewer.txt").write_text("sat on the mat\nthe ", encoding="utf-8")  # numbers its alphabet otherwise
+    (tmp_path / "fewer.txt").write_text("cat, sat on the mat", encoding="utf-8")  # numbers its alphabet otherwise
     assert run.evaluate(open_text(tmp_path / "fewer.txt"))["test"]["accuracy"] > 0.7
     with pytest.raises(em.InputError, match="a context of 64 needs"):
         em.fit(ETText(), tmp_path / "fewer.txt", out=tmp_path / "short")
@@ -125,6 +126,6 @@ def test_the_last_tenth_is_halved_for_validation_and_testing(text):
     (fold,), symbols = task.split(data), data.splits["train"]
     batches = [em.data.take(source, np.arange(len(source))) for source in (fold.validation, fold.test)]
     parts = [fold.train.symbols, *(batch["symbols"][batch["scored"]] for batch in batches)]
-    assert [len(part) for part in parts] == [1674, 93, 93]
+    assert [len(part) for part in parts] == [1836, 102, 102]
     np.testing.assert_array_equal(np.concatenate(parts), symbols)
     assert task.baselines(fold, task.describe(data, fold))["best_n_gram"]["bits_per_char"] < 0.5

@@ -268,7 +268,9 @@ def test_a_setting_that_only_a_baseline_uses_is_taken_and_reaches_only_that_one(
 
 def test_a_size_that_data_from_python_does_not_have_is_refused(tmp_path):
     with pytest.raises(em.InputError, match="image_size and channels apply"):
-        em.fit(tasks.ETImages(image_size=4), np.zeros((30, 8, 8, 1), np.float32), out=tmp_path / "run")
+        em.fit(
+            tasks.ETImages(image_size=4), np.eye(30, 64, dtype=np.float32).reshape(30, 8, 8, 1), out=tmp_path / "run"
+        )
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import pytest
 
 from energy_models.errors import InputError
 from energy_models.tasks.augment import flip, shift, zoom
-from energy_models.training.batches import ShuffledBatches, at_most, hold_out, prefetch
-from energy_models.training.folds import stratified_folds
+from energy_models.training.batches import ShuffledBatches, at_most, prefetch
+from energy_models.training.folds import hold_out, stratified_folds
 
 
 def test_each_epoch_holds_every_example_once_in_a_new_order():
@@ -33,8 +33,8 @@ def test_prefetching_keeps_the_order_stays_bounded_and_passes_errors_on():
 
 
 def test_subsets():
-    rest, held = hold_out(np.arange(20), 5)
-    assert (len(held), sorted([*rest.indices, *held.indices])) == (5, list(range(20)))
+    held = hold_out(np.arange(20), 5, "test")
+    assert set(np.flatnonzero(held)) == set(np.random.default_rng(20).permutation(20)[:5])  # stored runs rely on it
     assert at_most(np.arange(20), 4).indices.tolist() == [0, 5, 10, 15]
 
 

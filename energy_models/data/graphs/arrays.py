@@ -14,7 +14,7 @@ from energy_models.data.blobs import Blob
 from energy_models.data.files import Files
 from energy_models.data.graphs import datasets
 from energy_models.data.graphs.datasets import Features, Listed, joined, one_hot
-from energy_models.data.graphs.structures import checked_ends, real
+from energy_models.data.graphs.structures import checked_ends
 from energy_models.data.labels import Coded, Where, anomalies, as_text, sorted_classes
 from energy_models.data.options import Options
 from energy_models.data.source import Dataset
@@ -86,7 +86,7 @@ class Store:
             raise InputError(f"{self.name}, {key}: has {len(array):,} rows, but there are {count:,} {what}.")
         return array
 
-    def features(self, names: Sequence[str], count: int, what: str) -> list[Features]:
+    def features(self, names: Sequence[str], count: int, what: str, options: Options) -> list[Features]:
         """Those under any of the names: one matrix, or none."""
         if not (key := self.find(names)):
             return []
@@ -94,7 +94,7 @@ class Store:
             raise InputError(f"{self.name}, {key}: has the shape {array.shape}, but there are {count:,} {what}.")
         array = array[:, None] if array.ndim == 1 else array
         datasets.check_room(f"{self.name}, {key}", *array.shape)
-        return [datasets.attributes(real(array, self.where(key)))]
+        return [datasets.attributes(array, self.where(key), options)]
 
 
 def matlab_store(blob: Blob) -> Store:
@@ -137,10 +137,10 @@ def read_store(store: Store, options: Options) -> Dataset | None:
     owners = Coded.of(store.vector(owner_key)).in_order() if owner_key else None
     labels = Coded.of(store.vector(label_key, len(owners.texts) if owners else None, "graphs"))
     limits.check_count(store.name, count := len((owners or labels).codes), limits.MAX_NODES, "nodes")
-    parts = store.features(NODE_FEATURES, count, "nodes")
+    parts = store.features(NODE_FEATURES, count, "nodes", options)
     if owners and (key := store.find(["node_labels"])):
         parts.insert(0, one_hot(Coded.of(store.vector(key, count)), "label", store.name))
-    listed = Listed(joined(parts, count, store.name), *_edges(store, count))
+    listed = Listed(joined(parts, count, store.name), *_edges(store, count, options))
     if owners:
         return datasets.as_graphs(listed, owners.codes, sorted_classes(labels, store.name, store.where(label_key)))
     labels = anomalies(labels, f"{store.name}, {label_key}", options.positive)
@@ -189,7 +189,7 @@ def _end_pair(store: Store) -> list[str]:
     return next((keys for keys in found if len(keys) == 2), [])
 
 
-def _edges(store: Store, count: int) -> tuple[Int[np.ndarray, "L 2"], Features, Where]:
+def _edges(store: Store, count: int, options: Options) -> tuple[Int[np.ndarray, "L 2"], Features, Where]:
     if not store.is_matlab and (key := store.find(EDGE_LISTS)):
         listed = array if (array := store.array(key)).size else np.zeros((0, 2), np.int64)
         if listed.ndim != 2 or 2 not in listed.shape:
@@ -202,7 +202,10 @@ def _edges(store: Store, count: int) -> tuple[Int[np.ndarray, "L 2"], Features, 
     else:
         return _relations(store, _adjacencies(store), count)
     limits.check_count(store.name, len(listed), limits.MAX_LISTED_EDGES, "edges")
-    ends, parts = checked_ends(listed, count, store.where(key)), store.features(EDGE_FEATURES, len(listed), "edges")
+    ends, parts = (
+        checked_ends(listed, count, store.where(key)),
+        store.features(EDGE_FEATURES, len(listed), "edges", options),
+    )
     if type_key := store.find(EDGE_TYPES):
         types = Coded.of(store.vector(type_key, len(ends), "edges"))
         if len(types.texts) > 1 or store.find(OWNERS):

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from energy_models.data import limits
 from energy_models.data.digests import Digest
-from energy_models.data.graphs.structures import Graph, Graphs, Network, numbered, tidy
+from energy_models.data.graphs.structures import Graph, Graphs, Network, numbered, real, tidy
 from energy_models.data.labels import Coded, Where
+from energy_models.data.offsets import shifted
+from energy_models.data.options import Options
 from energy_models.data.source import Dataset
 from energy_models.data.splits import ALIASES, SPLITS
 from energy_models.errors import InputError
@@ -36,8 +38,9 @@ def check_room(name: str, rows: int, width: int) -> None:
     limits.check_size(f"{name} ({rows:,} rows of {width:,} features)", 4 * rows * width, limits.MAX_FEATURE_BYTES)
 
 
-def attributes(values: Float[np.ndarray, "rows F"]) -> Features:
-    return Features(values, numbered(values.shape[1]))
+def attributes(values: Shaped[np.ndarray, "rows F"], where: Where, options: Options) -> Features:
+    values, names = shifted(values, numbered(values.shape[1]), options)
+    return Features(real(values, where), names)
 
 
 def one_hot(column: Coded, title: str, name: str) -> Features:

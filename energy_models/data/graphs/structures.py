@@ -87,6 +87,18 @@ class Graphs:
     def __getitem__(self, index: int) -> Graph:
         return self._graphs[index]
 
+    def select(self, indices: Int[np.ndarray, " B"]) -> "Graphs":
+        """These graphs alone."""
+        return Graphs([self[index] for index in indices], self.labels[indices], self.node_columns, self.edge_columns)
+
+    @staticmethod
+    def joined(parts: Sequence["Graphs"]) -> "Graphs":
+        """The graphs of several splits, one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        graphs, labels = [it[at] for it in parts for at in range(len(it))], np.concatenate([it.labels for it in parts])
+        return Graphs(graphs, labels, parts[0].node_columns, parts[0].edge_columns)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Network:

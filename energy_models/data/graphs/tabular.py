@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from jaxtyping import Bool
 
+from energy_models.data.assignments import claim_assignments, divided
 from energy_models.data.columns import ADVICE, Codes, Sheet, are_numbers, check_named, is_identifier
 from energy_models.data.graphs import datasets
 from energy_models.data.graphs.datasets import MASK_NAMES, Features, Listed
@@ -22,6 +23,7 @@ from energy_models.data.labels import (
     sorted_classes,
 )
 from energy_models.data.numerals import MISSING, number, spelled
+from energy_models.data.offsets import shifted
 from energy_models.data.options import Options
 from energy_models.data.source import Dataset
 from energy_models.data.splits import SPLIT_COLUMNS, SPLITS, split_named
@@ -79,19 +81,34 @@ def read_tables(node_rows: Table, edge_rows: Table, label_rows: Table | None, op
     if extra is not None:
         for name in (name for name in options.keep_columns if not (nodes.matching(name) or edges.matching(name))):
             raise InputError(f"{extra.name}: gives no features. Move {name!r}, which is to be kept, to {nodes.name}.")
-        for column in extra.claim_splits() if graphs is None else ():
-            extra.warn(column, f"is not read. To use these splits, move it to {nodes.name}.")
     ids, ends = _join(nodes, id_columns, edges, graphs)
-    labels, name = _labels(nodes, extra, graphs or ids, "graph" if graphs else "node")
-    splits = _splits(nodes)
+    examples, what = graphs or ids, "graph" if graphs else "node"
+    labels, name, extra_owners = _labels(nodes, extra, examples, what)
+    tables = [(nodes, examples.codes), *([] if extra is None or extra_owners is None else [(extra, extra_owners)])]
+    masks = _former_splits(nodes) if options.former else None
+    assigned = claim_assignments(tables, examples.texts, what)
+    assigned = assigned._replace(unused=assigned.unused + _unread(extra, is_read=extra_owners is not None))
     edges.taken.update(edges.table.find(["split"]))
     if graphs is None:
+        if assigned.splits is not None:
+            masks = np.stack([assigned.splits == split for split in SPLITS])[None]
         labels = anomalies(labels, name, options.positive)
         listed = Listed(_features(nodes, labels), ends, _features(edges, None), edges.table.where)
-        return datasets.as_network(listed, labels, ids.texts, splits)
+        return divided(datasets.as_network(listed, labels, ids.texts, masks), assigned._replace(splits=None))
     labels, owners = sorted_classes(labels, name, lambda _: name), graphs.codes
     features = _features(nodes, labels, owners), _features(edges, labels, owners[ends[:, 0]])
-    return datasets.as_graphs(Listed(features[0], ends, features[1], edges.table.where), owners, labels)
+    listed = Listed(features[0], ends, features[1], edges.table.where)
+    return divided(datasets.as_graphs(listed, owners, labels), assigned)
+
+
+def _unread(extra: Sheet | None, is_read: bool) -> tuple[str, ...]:
+    """What is left of the table of labels, which gives no features."""
+    if extra is None:
+        return ()
+    if not is_read:
+        return (f"{extra.name}: has no column of graphs' or nodes' ids, and is not used.",)
+    titles = [repr(title) for at, title in enumerate(extra.table.header) if title and at not in extra.taken]
+    return (f"{extra.name}: these columns are not used: {', '.join(titles[:8])}.",) if titles else ()
 
 
 def _sheet(table: Table, options: Options) -> Sheet:
@@ -218,20 +235,23 @@ def _join(nodes: Sheet, id_columns: list[int | None], edges: Sheet, graphs: Code
     return ids, ends
 
 
-def _labels(nodes: Sheet, extra: Sheet | None, owners: Coded, what: str) -> tuple[Coded, str]:
-    """A label for each graph or, in a network, for each node; and the name of the table that they come from."""
+def _labels(nodes: Sheet, extra: Sheet | None, owners: Coded, what: str) -> tuple[Coded, str, Codes | None]:
+    """A label for each graph or node, the name of their table, and the graph or node of each row of `extra`."""
     usual, name = GRAPH_LABELS if what == "graph" else NODE_LABELS, nodes.options.label_column
     if len(found := nodes.table.find([title for group in usual for title in group])) > 1:
         nodes.taken.update(column for column in found if _is_caption(nodes.table, column))
-    if extra is not None and (column := extra.claim(usual, "label", name)) is not None:
-        keys = [extra.claim(GRAPH_IDS, "graph's id") if what == "graph" else None, _likely_ids(extra)[0]]
-        if (id_column := next((at for at in keys if at is not None), None)) is None:
-            raise InputError(f"{extra.name}: needs a column {what}_id beside the labels.")
-        table, places = extra.table, _places(owners.texts, extra, id_column, f"is not in {nodes.name}")
+    column = None if extra is None else extra.claim(usual, "label", name)
+    described = None if extra is None else _described(extra, nodes, owners, what, has_labels=column is not None)
+    if extra is not None and column is not None and described is not None:
+        table, places = extra.table, described
     else:
         table, places, column = nodes.table, owners.codes, nodes.require(usual, "label", name)
-    cells = table.coded(column).in_order().merged()
-    codes, rows = np.full(len(owners.texts), len(cells.texts)), np.flatnonzero(cells.given())  # the code of no label
+    if what == "graph" and not nodes.options.former:
+        cells = table.coded(column).as_labels()
+        is_given = np.array(list(map(bool, cells.texts)))[cells.codes]
+    else:
+        is_given = (cells := table.coded(column).in_order().merged()).given()
+    codes, rows = np.full(len(owners.texts), len(cells.texts)), np.flatnonzero(is_given)  # the code of no label
     codes[places[rows[::-1]]] = cells.codes[rows[::-1]]  # backwards, so that the first row of each stays
     for row in rows[codes[places[rows]] != cells.codes[rows]][:1]:
         raise InputError(
@@ -243,11 +263,27 @@ def _labels(nodes: Sheet, extra: Sheet | None, owners: Coded, what: str) -> tupl
         where = nodes.table.where(owners.first_row(graph))
         raise InputError(f"{where}: graph {owners.texts[graph]!r} has no label in {table.name}.")
     texts, (used, codes) = [*cells.texts, ""], np.unique(codes, return_inverse=True)
-    return Coded([texts[code] for code in used], codes), table.name
+    return Coded([texts[code] for code in used], codes), table.name, described
 
 
-def _splits(nodes: Sheet) -> Bool[np.ndarray, "1 3 n"] | None:
-    """From a column of "train", "val" and "test", or from a column of true and false for each."""
+def _described(extra: Sheet, nodes: Sheet, owners: Coded, what: str, has_labels: bool) -> Codes | None:
+    """The graph or node of each row of a further table. Without labels, the table may be about something else."""
+    if not has_labels and nodes.options.former:
+        return None
+    keys = [extra.claim(GRAPH_IDS, "graph's id") if what == "graph" else None, _likely_ids(extra)[0]]
+    if (column := next((at for at in keys if at is not None), None)) is None:
+        if has_labels:
+            raise InputError(f"{extra.name}: needs a column {what}_id beside the labels.")
+        return None
+    is_named = column == keys[0] or column in extra.table.find(NODE_IDS)
+    if not (has_labels or is_named) and (_matched(owners.texts, extra.table.coded(column)) < 0).any():
+        return None
+    extra.taken.add(column)
+    return _places(owners.texts, extra, column, f"is not in {nodes.name}")
+
+
+def _former_splits(nodes: Sheet) -> Bool[np.ndarray, "1 3 n"] | None:
+    """As runs of formats 1 and 2 read them: from a column of the splits' names, or a mask for each."""
     table, true = nodes.table, {"1", *POSITIVE_WORDS}
 
     def chosen(column: int, is_chosen: Collection[str], others: Collection[str], expected: str) -> np.ndarray:
@@ -286,8 +322,8 @@ def _features(sheet: Sheet, labels: Coded | None, owners: Codes | None = None) -
             if pair := lookalikes(cells.texts):  # they are not merged, since Co is not CO
                 sheet.warn(column, f"has {pair[0]!r} and {pair[1]!r} as two categories. Spell one category alike.")
     datasets.check_room(sheet.name, rows, len(numeric))
-    names = tuple(table.header[column] for column in numeric)
-    parts.append(Features(real(table.numbers(numeric, ADVICE), table.where, names), names))
+    values, names = shifted(table.numbers(numeric, ADVICE), [table.header[at] for at in numeric], sheet.options)
+    parts.append(Features(real(values, table.where, names), names))
     return datasets.joined(parts, rows, sheet.name)
 
 

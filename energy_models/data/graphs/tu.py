@@ -12,7 +12,7 @@ from energy_models.data import limits
 from energy_models.data.columns import are_numbers
 from energy_models.data.files import Files
 from energy_models.data.graphs.datasets import Features, Listed, as_graphs, attributes, joined, one_hot
-from energy_models.data.graphs.structures import checked_ends, real
+from energy_models.data.graphs.structures import checked_ends
 from energy_models.data.labels import Coded, sorted_classes
 from energy_models.data.numerals import MISSING, number
 from energy_models.data.options import Options
@@ -61,8 +61,8 @@ def read_tu(files: Files, sets: dict[str, dict[str, int]], options: Options) -> 
     labels = label_list.labels(len(present), f"{indicator.name} lists {len(present):,} graphs", width=1)[0]
     ends = checked_ends(edge_list.numbers(width=2), len(owners), edge_list.where, first=1)
     limits.check_count(edge_list.name, len(ends), limits.MAX_LISTED_EDGES, "edges")
-    nodes = _features(parts, "node", len(ids), indicator.name)
-    edges = _features(parts, "edge", len(ends), edge_list.name)
+    nodes = _features(parts, "node", len(ids), indicator.name, options)
+    edges = _features(parts, "edge", len(ends), edge_list.name, options)
     classes = sorted_classes(labels, label_list.name, label_list.where)
     return as_graphs(Listed(nodes, ends, edges, edge_list.where), owners, classes)
 
@@ -116,11 +116,11 @@ class _Part:
         return values
 
 
-def _features(parts: dict[str, _Part], what: str, count: int, lister: str) -> Features:
+def _features(parts: dict[str, _Part], what: str, count: int, lister: str, options: Options) -> Features:
     found, reason = [], f"{lister} lists {count:,} {what}s"
     if part := parts.get(f"{what}_labels"):
         for at, column in enumerate(part.labels(count, reason)):
             found.append(one_hot(column, f"label {at + 1}" if at else "label", part.name))
     if part := parts.get(f"{what}_attributes"):
-        found.append(attributes(real(part.numbers(count, reason), part.where)))
+        found.append(attributes(part.numbers(count, reason), part.where, options))
     return joined(found, count, lister)

@@ -32,6 +32,7 @@ from energy_models.tasks.labels import ENERGY_TRANSFORMER
 from energy_models.tasks.reading import ReadsTables, file_settings
 from energy_models.training.about import About, Label
 from energy_models.training.batches import Packer
+from energy_models.training.copies import Copies, clusters, count_repeats, name_hashes
 from energy_models.training.fingerprints import Fingerprints, fingerprint
 from energy_models.training.folds import stratified_split
 from energy_models.training.optimizer import AdamW
@@ -183,33 +184,42 @@ class ETAnomaly(ReadsTables, OnGraphs):
     def split(self, data: Dataset) -> Sequence[Fold]:
         network = _network(data)
         graph, labels = self.prepare(network), network.labels
+        together, found = np.arange(len(labels)), 0
+        if data.audit == "full":
+            alike = features.surroundings(network.graph).astype(np.uint64)[:, None] + 1
+            groups = name_hashes(data.groups["train"]) if data.groups else alike[:, :0]
+            together, found = clusters(np.hstack([alike, groups])), count_repeats(alike[labels >= 0])
         if self.train_share is None and network.splits is not None:
             masks = network.splits[: self.seeds] & (labels >= 0)
             if len(masks) < self.seeds:
                 logger.warning("The file has only %d splits. --train-share draws one for each seed.", len(masks))
             for train, validation, _ in masks:
                 if train.any() and not validation.any():  # a tenth of the training nodes stand in
-                    validation |= stratified_split(np.where(train, labels, -1), 0.7, (self.seed,))[1]
+                    validation |= stratified_split(np.where(train, labels, -1), 0.7, (self.seed,), together)[1]
                     train &= ~validation
         else:
             share = self.train_share or 0.4
-            masks = np.stack([stratified_split(labels, share, (self.seed, n)) for n in range(self.seeds)])
+            masks = np.stack([stratified_split(labels, share, (self.seed, n), together) for n in range(self.seeds)])
+        copied = np.stack([parts & np.isin(together, together[parts[0]]) for parts in masks])
+        masks[:, 1:] &= ~copied[:, 1:]
         for number, part in np.ndindex(masks.shape[:2]):
             if len(np.unique(labels[masks[number, part]])) < 2:
                 raise InputError(
-                    f"the {_PARTS[part]} nodes of split {number + 1} must hold both anomalies and normal nodes. "
+                    f"the {_PARTS[part]} nodes of split {number + 1} must hold both anomalies and normal nodes"
+                    f"{' that are no copies of training nodes' * bool(part and copied[number, part].any())}. "
                     "--train-share 0.4 draws new splits."
                 )
         # The features of all nodes are known in training; only their labels are held out.
         scaling = features.moments(graph["nodes"], network.continuous)
 
-        def fold(*parts: np.ndarray) -> Fold:
+        def fold(parts: np.ndarray, copied: np.ndarray) -> Fold:
             train, validation, test = ([{**graph, "label": np.where(part, labels, -1)}] for part in parts)
             for source in (validation, test):
                 source[0]["calibration"] = validation[0]["label"]
-            return Fold(train, validation, test, inputs=scaling, others={"network": network})
+            copies = Copies(found, *copied[1:].sum(1).tolist())
+            return Fold(train, validation, test, inputs=scaling, others={"network": network}, copies=copies)
 
-        return [fold(*parts) for parts in masks]
+        return list(map(fold, masks, copied))
 
     def test_source(self, data: Dataset) -> Any:
         network = _network(data)

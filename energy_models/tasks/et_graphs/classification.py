@@ -25,10 +25,10 @@ from energy_models.tasks.et_graphs import features
 from energy_models.tasks.et_graphs.baselines import GIN
 from energy_models.tasks.et_graphs.blocks import OnGraphs, Stack
 from energy_models.tasks.labels import ENERGY_TRANSFORMER, MAJORITY
-from energy_models.tasks.reading import ReadsTables
+from energy_models.tasks.reading import ReadsTables, warn_of_unused_folds
 from energy_models.training.about import About, Label
 from energy_models.training.batches import Packer, at_most
-from energy_models.training.folds import stratified_folds
+from energy_models.training.folds import Parts, cross_validation
 from energy_models.training.optimizer import AdamW
 from energy_models.training.settings import require_range
 from energy_models.training.task import Facts, Fold, Scores, Task
@@ -126,28 +126,34 @@ class ETGraphs(ReadsTables, OnGraphs):
         return self.read(self.data, "graphs", facts)
 
     def conform(self, data: Dataset, facts: Facts) -> Dataset:
-        source = _graphs(data)
         if unknown := sorted(set(data.classes) - set(facts["classes"])):
             raise InputError(f"the graphs have the classes {', '.join(unknown[:8])}, which the model does not know.")
-        labels = np.array([facts["classes"].index(name) for name in data.classes])[source.labels]
-        graphs = features.aligned([source[i] for i in range(len(source))], source, facts)
-        graphs_as_trained: Any = Graphs(graphs, labels, facts["node_columns"], facts["edge_columns"])
-        return dataclasses.replace(data, splits={"train": graphs_as_trained}, classes=tuple(facts["classes"]))
+        numbers = np.array([facts["classes"].index(name) for name in data.classes])
+
+        def as_trained(source: Graphs) -> Any:
+            graphs = features.aligned([source[i] for i in range(len(source))], source, facts)
+            return Graphs(graphs, numbers[source.labels], facts["node_columns"], facts["edge_columns"])
+
+        splits = {name: as_trained(_graphs(data, name)) for name in data.splits}
+        return dataclasses.replace(data, splits=splits, classes=tuple(facts["classes"]))
 
     def split(self, data: Dataset) -> Sequence[Fold]:
-        source, examples = _graphs(data), self._examples(data)
+        source = Graphs.joined([_graphs(data, name) for name in data.splits])
         if len(np.unique(source.labels)) < 2:
             raise InputError("all the graphs have the same label, so there is nothing to learn")
+        warn_of_unused_folds(self, data)
+        examples = self._examples(source)
 
-        def fold(train: np.ndarray, *held_out: np.ndarray) -> Fold:
-            seen = np.concatenate([examples[index]["nodes"][1:] for index in train])
-            validation, test = (at_most(Subset(examples, part), self.eval_examples) for part in held_out)
-            return Fold(Subset(examples, train), validation, test, inputs=features.moments(seen, source.continuous))
+        def fold(parts: Parts) -> Fold:
+            seen = np.concatenate([examples[index]["nodes"][1:] for index in parts.train])
+            sources, scaling = (Subset(examples, part) for part in parts[:3]), features.moments(seen, source.continuous)
+            return Fold(*sources, inputs=scaling, copies=parts.copies).capped(self.eval_examples)
 
-        return [fold(*parts) for parts in stratified_folds(source.labels, self.folds, (self.seed,))]
+        drawn = cross_validation(data, source.labels, self.fingerprints(examples), self.folds, [(self.seed,)])
+        return list(map(fold, drawn))
 
     def test_source(self, data: Dataset) -> Any:
-        return at_most(self._examples(data), self.eval_examples)
+        return at_most(self._examples(_graphs(data, "test" if "test" in data.splits else "train")), self.eval_examples)
 
     def example_identity(self, example: Any) -> Any:
         own = example["nodes"].shape[1] - self.degrees - self.walks
@@ -241,16 +247,16 @@ class ETGraphs(ReadsTables, OnGraphs):
         edges = (np.arcsinh(graph.edges) / np.arcsinh(1)).astype(np.float32)
         return dataclasses.replace(graph, nodes=features.enriched(graph, self.degrees, self.walks), edges=edges)
 
-    def _examples(self, data: Dataset) -> list[dict[str, Any]]:
-        source, eigenvectors = _graphs(data), self.model.eigenvectors if self.descends() else 0
+    def _examples(self, source: Graphs) -> list[dict[str, Any]]:
+        eigenvectors = self.model.eigenvectors if self.descends() else 0
         return [
             {**packing.with_cls(self.prepare(source[index]), eigenvectors), "label": label}
             for index, label in enumerate(source.labels)
         ]
 
 
-def _graphs(data: Dataset) -> Graphs:
-    source = data.splits["train"]
+def _graphs(data: Dataset, split: str = "train") -> Graphs:
+    source = data.splits[split]
     if not isinstance(source, Graphs):
         raise InputError("et-graphs needs graphs: a path, an energy_models.data.Graphs, or the result of open_graphs")
     return source

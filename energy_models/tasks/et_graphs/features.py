@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from energy_models.data.graphs.packing import random_walk_encoding
 from energy_models.data.graphs.structures import Graph
@@ -22,6 +22,15 @@ def enriched(graph: Graph, degrees: bool, walks: int) -> Float[np.ndarray, "n F"
     degree = np.log1p(np.bincount(graph.receivers, minlength=count))[:, None]
     encoding = [random_walk_encoding(graph.senders, graph.receivers, count, walks)] if walks else []
     return np.hstack([graph.nodes, *[degree] * degrees, *encoding], dtype=np.float32)
+
+
+def surroundings(graph: Graph) -> Int[np.ndarray, " n"]:
+    """Numbers from 0, which two nodes share if their features and their neighbours' agree, to three edges away."""
+    rng, colours = np.random.default_rng(0), np.unique(graph.nodes, axis=0, return_inverse=True)[1].ravel()
+    for _ in range(3):  # sums of whole numbers are exact, in whatever order
+        weights = rng.integers(1, 2**30, len(colours))[colours[graph.senders]]
+        colours = np.unique(colours + 1j * np.bincount(graph.receivers, weights, len(colours)), return_inverse=True)[1]
+    return colours
 
 
 def moments(nodes: Float[np.ndarray, "n F"], continuous: Bool[np.ndarray, " own"]) -> dict[str, np.ndarray]:

@@ -26,6 +26,8 @@ from energy_models.training.task import Facts, Fold, Scores
 class Completion(ImageTask):
     """A task whose model fills in hidden patches. Its `score` gives "masked_mse"."""
 
+    uses_labels = False
+
     eval_examples: int = 1000
     """The most validation and test images to score; 0 for all."""
     hidden_share: float = 0.5

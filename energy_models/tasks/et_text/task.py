@@ -22,14 +22,15 @@ from energy_models.nn.language import Reading
 from energy_models.tasks import migration
 from energy_models.tasks.descending import Descending
 from energy_models.tasks.et_text import ngrams
-from energy_models.tasks.et_text.windows import Windows
+from energy_models.tasks.et_text.windows import Windows, without_long_repeats
 from energy_models.tasks.et_text.writing import CharacterModel
 from energy_models.tasks.labels import ENERGY_TRANSFORMER, TRANSFORMER
 from energy_models.tasks.parts import PartSettings
 from energy_models.tasks.reading import ReadsText
 from energy_models.training.about import About, Label
 from energy_models.training.batches import at_most, chunks
-from energy_models.training.fingerprints import PASSAGE, Fingerprints, passage_hashes
+from energy_models.training.copies import Copies
+from energy_models.training.fingerprints import PASSAGE, Fingerprints, among, passage_hashes
 from energy_models.training.optimizer import AdamW
 from energy_models.training.scoring import example_keys
 from energy_models.training.settings import require_range
@@ -147,15 +148,38 @@ class ETText(ReadsText, Descending):
         return dataclasses.replace(data, splits={"train": symbols}, classes=tuple(facts["alphabet"]))
 
     def split(self, data: Dataset) -> Sequence[Fold]:
-        """As `held_out` says. The first fiftieth is at least one stretch."""
+        """As `held_out` says, once long repeats are cut. No scored stretch shares a passage with training."""
         symbols = self._symbols(data, least=3 * self._stretch)
+        if data.audit != "full":
+            return [self._divided(symbols)]
+        if len(once := without_long_repeats(symbols)) < 3 * self._stretch:
+            raise InputError(
+                f"the text only repeats {len(once):,} characters; a context of {self.context} needs "
+                f"{3 * self._stretch}. Give a text that is longer without its repeats."
+            )
+        fold, parts, counts = self._divided(once), {}, {}
+        trained = passage_hashes(fold.train.symbols)
+        for split, source in (("validation", fold.validation), ("test", fold.test)):
+            copied = among(self._passages(source, with_start=True), trained)
+            if copied.all():
+                other = "last_tenth" if self.held_out == "ends" else "ends"
+                raise InputError(
+                    f"every stretch of the {split} text repeats a passage of the training text, so none is held out. "
+                    f"Remove the repeats, or pass --held-out {other}."
+                )
+            parts[split] = self.without_examples(source, copied) if copied.any() else source
+            counts[split] = self.count_examples(source) - self.count_examples(parts[split])
+        return [dataclasses.replace(fold, **parts, copies=Copies(len(symbols) - len(once), **counts))]
+
+    def _divided(self, symbols: characters.Symbols) -> Fold:
+        """The first fiftieth is at least one stretch."""
         validation, test = max(len(symbols) // 50, self._stretch), len(symbols) * 9 // 10
         if self.held_out == "last_tenth":
             middle = (test + len(symbols)) // 2
             halves = (self._scored(symbols[:middle], test), self._scored(symbols, middle))
-            return [Fold(Windows(symbols[:test], self._stretch), *halves)]
+            return Fold(Windows(symbols[:test], self._stretch), *halves)
         held_out = (self._scored(symbols[:validation], self._first_scored), self._scored(symbols, test))
-        return [Fold(Windows(symbols[validation:test], self._stretch), *held_out)]
+        return Fold(Windows(symbols[validation:test], self._stretch), *held_out)
 
     def test_source(self, data: Dataset) -> Any:
         return self._scored(self._symbols(data, least=self._stretch), self._first_scored)
@@ -165,12 +189,18 @@ class ETText(ReadsText, Descending):
 
         They end at its first scored character and start at its last, so one lies in any long text that it overlaps.
         """
+        return self._passages(source)
+
+    def _passages(self, source: Any, with_start: bool = False) -> Fingerprints:
+        """`with_start` adds the one that a stretch starts with, which finds a repeat no longer than the stretch."""
         windows = getattr(source, "source", source)
         hashes = passage_hashes(windows.symbols)
         if windows.stride is None:
             return hashes[:, None]
         first = windows.start + getattr(source, "indices", np.arange(len(windows))) * windows.stride
-        return hashes[np.clip(np.stack([first - PASSAGE + 1, first + windows.stride - 1], 1), 0, len(hashes) - 1)]
+        start = np.minimum(first + windows.stride, len(windows.symbols)) - windows.size
+        places = [first - PASSAGE + 1, first + windows.stride - 1, *[start] * with_start]
+        return hashes[np.clip(np.stack(places, 1), 0, len(hashes) - 1)]
 
     def describe(self, data: Dataset, fold: Fold) -> Facts:
         if len(data.classes) > _MAX_ALPHABET:

@@ -5,6 +5,22 @@ from jaxtyping import Int
 
 from energy_models.data.characters import Symbols
 from energy_models.data.source import Batched, Example
+from energy_models.training.fingerprints import PASSAGE, passage_hashes
+
+LONG_REPEAT = 1000
+"""A shorter repeat, such as a refrain, belongs to the text."""
+
+
+def without_long_repeats(symbols: Symbols) -> Symbols:
+    """The text with each long passage only where it first stands."""
+    hashes = passage_hashes(symbols)
+    is_repeat = np.ones(len(hashes), bool)
+    is_repeat[np.unique(hashes, return_index=True)[1]] = False
+    runs = np.flatnonzero(np.diff(is_repeat, prepend=False, append=False)).reshape(-1, 2) + np.array([0, PASSAGE - 1])
+    kept = np.ones(len(symbols), bool)
+    for start, end in runs[runs[:, 1] - runs[:, 0] >= LONG_REPEAT]:
+        kept[start:end] = False
+    return symbols[kept]
 
 
 class Windows(Batched):

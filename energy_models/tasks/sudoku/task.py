@@ -34,6 +34,8 @@ from energy_models.tasks.sudoku.models import (
 from energy_models.tasks.sudoku.simplex import sparsemax_loss
 from energy_models.training.about import About, Label
 from energy_models.training.batches import at_most
+from energy_models.training.copies import count_repeats, without_copies
+from energy_models.training.fingerprints import Fingerprints
 from energy_models.training.optimizer import AdamW
 from energy_models.training.settings import require_range
 from energy_models.training.task import Facts, Fold, Scores, Task
@@ -146,15 +148,33 @@ class Sudoku(ReportsConvergence, ReadsText, TakesParts):
 
     def split(self, data: Dataset) -> Sequence[Fold]:
         """A tenth of the solutions is for the test and a fortieth for validation, with all the puzzles of each."""
-        splits: dict[str, Any] = dict(self.conform(data, {}).splits)
+        fold, is_audited = Fold.given(self.conform(data, {})), data.audit == "full"
+        groups = sudoku.solution_groups(_solutions(fold.train), symmetric=is_audited)
+        if is_audited:
+            found = len(groups) - int(groups.max()) - 1
+            if len(data.splits) > 1:
+                (fold,) = without_copies(self, data, [fold])
+                found = count_repeats(np.concatenate(list(map(self.fingerprints, data.splits.values()))))
+            fold = dataclasses.replace(fold, copies=fold.copies._replace(found=found))
         for name, parts in (("test", 10), ("validation", 36)):
-            if name not in splits:
-                groups = sudoku.solution_groups(_solutions(splits["train"]))
-                if not groups.any():
-                    raise InputError("training needs three solutions that differ by more than the digits' names")
+            if name not in data.splits:
+                if not (groups := np.unique(groups, return_inverse=True)[1]).any():
+                    raise InputError(
+                        "training needs three solutions that differ by more than the digits' names, the order of rows "
+                        "and columns, or a transposition. Add puzzles with other solutions."
+                    )
                 held = groups % parts == 0
-                splits["train"], splits[name] = (Subset(splits["train"], np.flatnonzero(x)) for x in (~held, held))
-        return [Fold(splits["train"], *(at_most(splits[name], self.eval_examples) for name in ("validation", "test")))]
+                train, drawn = (Subset(fold.train, np.flatnonzero(mask)) for mask in (~held, held))
+                fold, groups = dataclasses.replace(fold, **{"train": train, name: drawn}), groups[~held]
+        return [fold.capped(self.eval_examples)]
+
+    def fingerprints(self, source: Any) -> Fingerprints:
+        """Beside the usual one, a hash that all the symmetries of the solution share."""
+        usual, examples = super().fingerprints(source), take(source, np.arange(len(source)))
+        solutions = np.asarray(examples.get("solution", np.zeros((len(source), 81))), np.uint8)
+        symmetric, is_full = usual.copy(), solutions.all(1)
+        symmetric[is_full, 0] = sudoku.invariants(solutions[is_full])
+        return np.hstack([usual, symmetric])
 
     def example_identity(self, example: Any) -> Any:
         """The solution, whatever the digits' names, or else the puzzle."""
