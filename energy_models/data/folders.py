@@ -137,7 +137,7 @@ def _classes(below: dict[str, Paths], plain: bool) -> dict[str, dict[str, str | 
     for split, own in names.items():
         others = set().union(*(classes for other, classes in found.items() if other != split))
         wrapping = [] if plain else _wrapping(below[split])
-        spelt = spellings({"train": others, "other": wrapping})
+        spelt = spellings({"train": {*filter(None, others)}, "other": wrapping})
         wrapping = [spelt.get(("other", name), name) for name in wrapping]
         if lone := [name for name in wrapping if name in others]:  # it holds one class of another split's
             names[split] = dict.fromkeys(own, lone[0])

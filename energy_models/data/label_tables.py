@@ -52,7 +52,7 @@ def labelled(files: Files, listing: Listing, options: Options, unused: list[str]
     elif names:
         cells = labels.sorted_classes(labels.Coded.of(list(names.values())), files.name, lambda _: files.name)
         names, classes = {at: cells.texts[code] for at, code in zip(names, cells.codes, strict=True)}, cells.texts
-        for text in (text for text in classes if text.casefold() in MISSING):
+        for text in (text for text in classes if text.casefold() in MISSING or (text == "-1" and "0" in classes)):
             unused.append(f"{files.name}: {text!r} is read as a class. If it stands for no label, empty those cells.")
     listing = _listing(files, split_of, names or finder.class_of, unused)
     return Labelled(listing, classes, group_of, finder.opened, True)

@@ -300,7 +300,7 @@ def _json_lines(text: str, name: str) -> Table:
     rows = []
     for number, line in ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()):
         with limits.reading(f"{name}, line {number}", "JSON object"):
-            rows.append({**json.loads(line)})
+            rows.append({**json.loads(line, parse_float=str, parse_constant=lambda _: None)})
     titles = dict.fromkeys(title for row in rows for title in row)
     table = _from_columns(name, ([title, *(row.get(title) for row in rows)] for title in titles), 0)
     return dataclasses.replace(table, has_names=True)

@@ -328,5 +328,15 @@ def test_an_empty_column_of_labels_and_a_broken_line_are_named(folder):
         open_images(source)
 
 
+def test_a_label_that_may_stand_for_none_is_named(folder):
+    rows = (
+        f'{{"id": "{name}", "label": {label}}}'
+        for name, label in zip("abcde", ["-1", "0", "1.1", "1.10", "NaN"], strict=True)
+    )
+    data = open_images(folder("a b c d e", {"metadata.jsonl": "\n".join(rows)}))
+    assert data.classes == ("-1", "0", "1.1", "1.10")
+    assert "'-1' is read as a class" in data.unused[0]
+
+
 def test_captions_are_no_labels(folder):
     assert open_images(folder("a b", {"metadata.csv": "file_name,text\na.png,A cat\nb.png,A dog\n"})).classes == ()
