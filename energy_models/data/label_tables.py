@@ -61,8 +61,8 @@ def labelled(files: Files, listing: Listing, options: Options, unused: list[str]
 def _check_named(files: Files, found: Sequence[ImageTable], options: Options) -> None:
     if not found:
         options.check_no_columns(files.name)
-    named = [("--label-column", options.label_column), ("--group-column", options.group_column)]
-    for flag, name in (*named, *(("--ignore-columns", name) for name in options.ignore_columns)):
+    others = [("--group-column", options.group_column), *(("--ignore-columns", it) for it in options.ignore_columns)]
+    for flag, name in [("--label-column", options.label_column), *([] if options.for_model else others)]:
         if name and not any(it.sheet.matching(name) for it in found):
             table = found[0].sheet.table
             raise NoColumns(f"{table.name}: has no column {name!r}, which {flag} names. {table.shown()}.")

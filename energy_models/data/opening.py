@@ -78,9 +78,7 @@ def open_images(
     )
     with decoding(name, encoding):
         data = _open(name, options) or _refuse(name, f"holds no images, or is damaged. A source is {IMAGES}")
-    for sentence in data.unused:
-        logger.warning("%s", sentence)
-    return data
+    return _announced(data)
 
 
 def fashion_mnist(*, size: int | pixels.Size | None = None, channels: int | None = None) -> Dataset:
@@ -163,13 +161,13 @@ def open_as(source: Path, options: Options) -> Dataset:
         found = None if name.startswith("tfds:") else open_source(name, limit)
         if options.kind == "bags" and isinstance(found, Blob) and (not found.size or _may_be_bags(found)):
             try:
-                return read_bags(found, options)
+                return _announced(read_bags(found, options))
             except InputError:
                 if not options.bag_column:  # only now, since a table of bags may lie beside a graph's
                     read_graphs(found, options)
                 raise
         if found and (data := read_graphs(found, options)):
-            return data
+            return _announced(data)
     if options.kind == "bags":
         _refuse(name, "holds no bags, which are a .mat file or a table. Images are for open_images")
     _refuse(name, "holds no graphs: TU files, tables of nodes and edges, or an .npz or .mat file with edges")
@@ -187,6 +185,12 @@ def open_any(source: Path, *, encoding: str = UTF8, **reading: Any) -> Dataset:
         if not (name.lower().endswith(BINARY_SUFFIXES) or epath.Path(name).expanduser().is_dir()):
             return open_text(source, encoding=encoding)
         _refuse(name, f"holds no images, bags, graphs or text, or is damaged. A source of images is {IMAGES}")
+
+
+def _announced(data: Dataset) -> Dataset:
+    for sentence in data.unused:
+        logger.warning("%s", sentence)
+    return data
 
 
 def _refuse(name: str, reason: str) -> NoReturn:

@@ -189,7 +189,7 @@ def _from_columns(
 
     name = shards[0].name
     kinds = {field.name: field.type for shard in shards for field in shard.file.schema_arrow}
-    for wanted in (it for it in options.ignore_columns if key(it) not in map(key, kinds)):
+    for wanted in (it for it in options.ignore_columns if key(it) not in map(key, kinds) and not options.for_model):
         raise NoColumns(f"{name}: has no column {wanted!r}, which --ignore-columns names. It has {', '.join(kinds)}.")
     taken = {label, "__index_level_0__", *(shard.image.removesuffix(".bytes") for shard in shards)}
     others = [title for title in kinds if title not in taken and not _is_ignored(title, options)]

@@ -102,7 +102,8 @@ def prepare(task: Task, data: Any, out: str | os.PathLike[str], optimizer: Any, 
     job = _Job(_like_earlier_run(opened[0], task, folder), data is not None, optimizer, find_task)
     run = _prepare(task.with_absolute_paths(), folder, job)
     for sentence in audit_sentences(_audit(run), about_task(task).examples) if not folder.has_work() else ():
-        print(sentence, file=sys.stderr)
+        if sentence not in job.data.unused:  # the reader has logged those
+            print(sentence, file=sys.stderr)
     return run
 
 

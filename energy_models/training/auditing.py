@@ -8,6 +8,7 @@ import numpy as np
 from energy_models.data import Dataset
 from energy_models.data.audit import check_labels
 from energy_models.training.copies import is_large, without_copies
+from energy_models.training.official_splits import unlabelled_splits
 from energy_models.training.task import Fold, Task, is_built_in
 
 
@@ -32,6 +33,10 @@ def notes_on(task: Task, data: Dataset) -> list[str]:
     """What the reader left unused, and what is odd about the labels. Labels that would give a false score raise."""
     return [
         *data.unused,
+        *(
+            f"The {len(data.splits[name]):,} {name} images have no labels, so a {name} split is drawn from the others."
+            for name in (unlabelled_splits(data) if task.uses_labels else ())
+        ),
         *(check_labels(data) if task.uses_labels and data.audit == "full" and data.needs_audit else ()),
     ]
 

@@ -33,6 +33,20 @@ def with_test_split(data: Dataset) -> Dataset:
     return ValidationAsTest(**fields, original=data)
 
 
+def unlabelled_splits(data: Dataset) -> list[str]:
+    """The held-out splits of files that have no labels, though the training split has, as in Kaggle's competitions."""
+    if data.kind == "python" or data.audit == "none" or not data.classes or "label" not in _parts(data.splits["train"]):
+        return []
+    return [name for name, source in data.splits.items() if "label" not in _parts(source)]
+
+
+def labelled_only(data: Dataset) -> Dataset:
+    """Without its `unlabelled_splits`, so that others are drawn from the training data."""
+    dropped = unlabelled_splits(data)
+    kept = {name: source for name, source in data.splits.items() if name not in dropped}
+    return dataclasses.replace(data, splits=kept) if dropped else data
+
+
 def origin_of_test(data: Dataset) -> dict[str, str]:
     """What a run's facts and results say about this."""
     return {"test_split": "validation"} if isinstance(data, ValidationAsTest) else {}

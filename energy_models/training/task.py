@@ -23,6 +23,7 @@ from energy_models.training.copies import Copies, clusters, hashed, is_large, ke
 from energy_models.training.early_stopping import EarlyStopping
 from energy_models.training.fingerprints import Fingerprints, PartlySeen, among, fingerprint_each
 from energy_models.training.folds import hold_out
+from energy_models.training.official_splits import labelled_only
 from energy_models.training.optimizer import AdamW
 from energy_models.training.settings import require_range
 
@@ -161,6 +162,7 @@ class Task:
         stay together, as does a group, and the run of `start_from` was trained on none of them. A split that the data
         gives loses the examples that have a copy, or one of their group, in the training data.
         """
+        data = labelled_only(data) if self.uses_labels else data
         given = Fold.given(data)
         together = np.arange(len(given.train))
         if data.needs_audit and data.audit == "full":
@@ -179,6 +181,7 @@ class Task:
 
     def test_source(self, data: Dataset) -> Any:
         """What a trained model is scored on in other data than its own: the test split, or else all of it."""
+        data = labelled_only(data) if self.uses_labels else data
         return at_most(data.splits.get("test", data.splits["train"]), self.eval_examples)
 
     def example_identity(self, example: Any) -> Any:

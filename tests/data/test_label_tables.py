@@ -3,8 +3,10 @@
 import pytest
 
 from energy_models.data import open_images
-from energy_models.data.options import reading_formerly
+from energy_models.data.options import reading_for_a_model, reading_formerly
 from energy_models.errors import InputError
+from energy_models.tasks import Classify, ETImages
+from energy_models.tasks.inspecting import inspected
 from tests.data.test_folders import TEST, TRAIN, contents
 
 
@@ -340,3 +342,25 @@ def test_a_label_that_may_stand_for_none_is_named(folder):
 
 def test_captions_are_no_labels(folder):
     assert open_images(folder("a b", {"metadata.csv": "file_name,text\na.png,A cat\nb.png,A dog\n"})).classes == ()
+
+
+def test_kaggles_layout_is_tested_on_labelled_images(folder):
+    rows = "".join(f"{at},{'xy'[at % 2]}\n" for at in range(20))
+    tables = {"train.csv": f"id,label\n{rows}", "sample_submission.csv": "id,label\n20,x\n21,x\n"}
+    source = folder(" ".join(f"{'train' if at < 20 else 'test'}/{at}" for at in range(22)), tables)
+    data, task = open_images(source), Classify()
+    (fold,) = task.split(data)
+    levels = [{round(e["image"].max() * 255) for e in part} for part in (fold.train, fold.validation, fold.test)]
+    assert ([len(part) for part in levels], set().union(*levels)) == ([17, 1, 2], set(range(20)))
+    assert task.conform(data, task.describe(data, fold)) is data
+    found = inspected(str(source))["audit"]
+    assert "error" not in found
+    assert "The 2 test images have no labels" in found["notes"][-1]
+    assert len(ETImages().split(data)[0].test) == len(data.splits["test"]) == 2
+
+
+def test_data_to_score_needs_only_the_column_of_labels(folder):
+    source = folder("a b", {"labels.csv": "id,grade\na,x\nb,y"})
+    with reading_for_a_model():
+        data = open_images(source, label_column="grade", group_column="patient", ignore_columns=["site"])
+    assert contents(data) == {"train": TRAIN}

@@ -27,7 +27,7 @@ from energy_models.data.offsets import shifted
 from energy_models.data.options import Options
 from energy_models.data.source import Dataset
 from energy_models.data.splits import SPLIT_COLUMNS, SPLITS, split_named
-from energy_models.data.tables import Table, key
+from energy_models.data.tables import Table, key, unused_columns
 from energy_models.errors import InputError
 
 END_PAIRS = tuple(
@@ -107,8 +107,8 @@ def _unread(extra: Sheet | None, is_read: bool) -> tuple[str, ...]:
         return ()
     if not is_read:
         return (f"{extra.name}: has no column of graphs' or nodes' ids, and is not used.",)
-    titles = [repr(title) for at, title in enumerate(extra.table.header) if title and at not in extra.taken]
-    return (f"{extra.name}: these columns are not used: {', '.join(titles[:8])}.",) if titles else ()
+    titles = [title for at, title in enumerate(extra.table.header) if title and at not in extra.taken]
+    return (unused_columns(extra.name, titles),) if titles else ()
 
 
 def _sheet(table: Table, options: Options) -> Sheet:

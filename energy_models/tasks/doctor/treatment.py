@@ -24,10 +24,12 @@ from energy_models.analysis.doctor import (
 )
 from energy_models.data import Dataset
 from energy_models.data.digests import Digest
+from energy_models.data.options import reading_formerly
 from energy_models.errors import InputError
 from energy_models.nn import ImageClassifier, in_parts
 from energy_models.nn.taps import Place
 from energy_models.runs.folder import Manifest, RunFolder
+from energy_models.runs.history import is_audited
 from energy_models.tasks.classify.task import Classify
 from energy_models.tasks.doctor.confidence import Ranking, rules_of
 from energy_models.tasks.doctor.masked import MaskedExamples, with_swapped_backgrounds
@@ -154,7 +156,9 @@ class Treat(Classify):
         return RunFolder(self.start_from).manifest()
 
     def open_data(self, facts: Facts | None = None) -> Dataset:
-        return super().open_data(facts or self._base().facts)
+        facts = facts or self._base().facts
+        with reading_formerly(not is_audited(facts)):  # as the treated run read it
+            return super().open_data(facts)
 
     def split(self, data: Dataset) -> Sequence[Fold]:
         if self.penalty in ("attention", "both") and self.masks is None:
