@@ -13,6 +13,9 @@ def minus_half_squared_distance(q: Float[Array, " Y"], k: Float[Array, " Y"]) ->
     return -jnp.sum(jnp.square(q - k)) / 2
 
 
+DISTANCE_NAME = "minus_half_squared_distance"
+
+
 def expanded_about(centre: Float[Array, " Y"], q: Float[Array, " Y"], k: Float[Array, " Y"]) -> Float[Array, ""]:
     """The same from products, whose rounding grows with the squared distance from `centre`."""
     q, k = q - centre, k - centre

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from energy_models.core.compilation import equations
 from energy_models.core.precision import accumulator_type
-from energy_models.kernels.centring import expanded_about, minus_half_squared_distance
+from energy_models.kernels.centring import DISTANCE_NAME, expanded_about
 
 Score = Callable[[Float[Array, " Y"], Float[Array, " Y"], PyTree], Float[Array, ""]]
 """Of a query, a key and their head's parameters."""
@@ -91,7 +91,7 @@ def _replay(traced: core.ClosedJaxpr, inputs: Sequence[_Value], seen: Array | No
 def _inside(eqn: core.JaxprEqn, operands: list[_Value]) -> tuple[core.ClosedJaxpr, list[_Value]]:
     """What a call is replayed as, and on which values."""
     sides = {operand.depends: operand for operand in operands}
-    is_distance = eqn.params["name"] == minus_half_squared_distance.__name__ and sides.keys() == {_QUERY, _KEY}
+    is_distance = eqn.params["name"] == DISTANCE_NAME and sides.keys() == {_QUERY, _KEY}
     if not is_distance or (central := sides[_KEY].central) is None:
         return eqn.params["jaxpr"], operands
     centre = jnp.nan_to_num(jax.lax.stop_gradient(central()), posinf=0, neginf=0)  # a cosine is NaN at the origin

@@ -69,7 +69,8 @@ def normal_like(x: PyTree, key: PRNGKeyArray, clamp: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(x)
     keys = jax.random.split(key, len(leaves))
     noise = [jax.random.normal(k, a.shape, accumulator_type(a)) for k, a in zip(keys, leaves, strict=True)]
-    return keep_clamped(structure.unflatten(noise), structure.unflatten(map(jnp.zeros_like, noise)), clamp)
+    drawn = jax.tree.unflatten(structure, noise)
+    return keep_clamped(drawn, jax.tree.map(jnp.zeros_like, drawn), clamp)
 
 
 def keep_clamped(new: PyTree, old: PyTree, clamp: PyTree) -> PyTree:

@@ -65,8 +65,8 @@ def require_same_behaviour(trainer: Trainer, state: State, notes: dict[str, Any]
     if own is None and is_built_in(trainer.task) and notes.get("energy_models") != __version__:
         return None  # a release may correct a loss
     # The task's own optimiser is compared by its settings, and its schedule follows the number of steps.
-    names = _LOSS + _UPDATE if own is not None or notes["steps"] == trainer.task.steps else _LOSS
-    names = ("loss",) if corrected else names
+    with_update = own is not None or notes["steps"] == trainer.task.steps
+    names = ("loss",) if corrected else _LOSS + _UPDATE * with_update
     if differing := _differing(trainer, state, notes, names):
         if notes["steps"] != trainer.task.steps:  # a loss may follow the number of steps too
             differing = _differing(_for_steps(trainer, notes["steps"], own), state, notes, names)

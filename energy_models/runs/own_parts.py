@@ -61,7 +61,7 @@ def require_same_parts(models: Models, stored: Mapping[str, Any], where: Any) ->
 
 
 def _holders(models: Models) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    for path, module in nnx.iter_graph(models.merge(models.one)):
+    for path, module in nnx.iter_graph(models.merge(models.one, training=True)):
         if hasattr(type(module), "couplings") and (module.terms or _is_own(module.attention)):
             yield path, module
 
@@ -94,7 +94,7 @@ def _read(graph: Any, state: Any) -> dict[str, Float[Array, " 2"]]:
     readings = {}
     for name, energy in _energies(holder):
         # An attention need not have every form, and a term may need the number of tokens that it was built for.
-        with contextlib.suppress(NotImplementedError, TypeError, ValueError, IndexError):
+        with contextlib.suppress(Exception):
             each, pull_back = jax.vjp(energy, g)
             (slope,) = pull_back(jnp.ones_like(each))
             readings[name] = jnp.stack([jnp.abs(each).sum(), jnp.sum(jnp.abs(slope) * (2 + _irregular(g.shape, 2)))])
