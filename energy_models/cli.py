@@ -293,5 +293,5 @@ _COMMANDS = (
     Command("selftest", "check this device's results, and time its kernels", _selftest_arguments, _selftest),
     Command("inspect", "describe and audit a data source, as JSON", _inspect_arguments, _inspect, uses_devices=False),
     Command("report", "compare runs", _report_arguments, _report, uses_devices=False),
-    Command("export", "write a run's model as safetensors", _export_arguments, _export, uses_devices=False),
+    Command("export", "write a run's model as safetensors", _export_arguments, _export),
 )
