@@ -94,7 +94,7 @@ def conditional_mean(
         pulls = np.where(hidden, 0, rows - mean) @ precision
         for guess, pull, unknown in zip(guesses, pulls, hidden, strict=True):
             factor = scipy.linalg.cho_factor(
-                precision[np.ix_(unknown, unknown)].T, overwrite_a=True, check_finite=False
+                precision[unknown].compress(unknown, 1).T, overwrite_a=True, check_finite=False
             )
             guess[unknown] = mean[unknown] - scipy.linalg.cho_solve(factor, pull[unknown], check_finite=False)
         return guesses

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
@@ -20,6 +19,8 @@ from energy_models.training.about import About, Label
 from energy_models.training.scoring import example_keys
 from energy_models.training.settings import require_range
 from energy_models.training.task import Facts, Fold, Scores
+
+_MASKS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,12 @@ class Completion(ImageTask):
         count = min(max(round(self.hidden_share * patches), 1) + round(extra * patches), patches)
         return jax.vmap(lambda key: random_patch_mask(key, patches, count))(keys)
 
+    def scored_patches(self, places: np.ndarray, patches: int) -> Bool[np.ndarray, "B N"]:
+        """The hidden patches of the examples at these places in a split."""
+        # Each other number of keys would compile the generator again.
+        rows = np.resize(places, (-(-len(places) // _MASKS_AT_ONCE), _MASKS_AT_ONCE))
+        return np.concatenate([self.hidden_patches(example_keys(row), patches) for row in rows])[: len(places)]
+
     def summarise(self, values: Mapping[str, np.ndarray]) -> Scores:
         error = float(np.mean(values["masked_mse"], dtype=float))
         return {"masked_mse": error, "psnr": -10 * math.log10(error) if error else math.inf}
@@ -79,13 +86,11 @@ class Completion(ImageTask):
         """Each baseline's error on each test image, under the masks that the model is scored with."""
 
         def masks(places: np.ndarray) -> np.ndarray:
-            hidden = self.hidden_patches(example_keys(places), shape[0] * shape[1] // patch_size**2)
-            return np.asarray(hidden_pixels(hidden, shape, patch_size))
+            return hidden_pixels(self.scored_patches(places, shape[0] * shape[1] // patch_size**2), shape, patch_size)
 
         return baselines.errors(fold, masks, [name for name in self.against if name in get_args(Baseline)])
 
-    def shown_examples(self, fold: Fold, patches: int) -> tuple[Float[Array, "B H W C"], Bool[Array, "B N"]]:
+    def shown_examples(self, fold: Fold, patches: int) -> tuple[Float[np.ndarray, "B H W C"], Bool[np.ndarray, "B N"]]:
         """Up to ten test images for the figures, and their hidden patches."""
         places = np.arange(len(fold.test))[:: max(len(fold.test) // 10, 1)][:10]
-        images = jnp.asarray(as_images(take(fold.test, places)))
-        return images, self.hidden_patches(example_keys(jnp.arange(len(images))), patches)
+        return np.asarray(as_images(take(fold.test, places))), self.scored_patches(np.arange(len(places)), patches)

@@ -1,5 +1,8 @@
 """The figures of a completion model."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,38 +18,54 @@ from energy_models.plot.style import captioned
 from energy_models.tasks.et_images.pictures import Completer, hidden_pixels, predict
 from energy_models.tasks.images import is_picture
 from energy_models.tasks.panels import total_and_terms
+from energy_models.training.devices import options_for_one_call
 
-Images = Float[Array, "B H W C"]
+Images = Float[np.ndarray, "B H W C"]
 
 _MAX_COLUMNS = 13
 _MAX_HEADS = 12
 _MEMORY_GRID = (6, 16)
 
 
-def of_run(model: ImageCompleter, images: Images, hidden: Bool[Array, "B N"]) -> dict[str, Figure]:
+def of_run(model: ImageCompleter, images: Images, hidden: Bool[np.ndarray, "B N"]) -> dict[str, Figure]:
     """Completions and, for an Energy Transformer, how they came about."""
-    if not isinstance(model, ImageET):
-        return {"completions": completions(model, images, hidden, *jax.jit(predict)(model, images, hidden))}
+    options = options_for_one_call(sum(map(np.size, jax.tree.leaves(nnx.state(model, nnx.Param)))))
 
-    follow = jax.jit(jax.vmap(lambda image, hidden: model.descend(image, hidden, record=Record(model.decode))))
-    runs = follow(images, hidden)
-    blind = follow(images, jnp.ones_like(hidden)).records[:1]
+    def computed(fn: Callable[..., Any]) -> Any:
+        """As one program, and then on the host, where slicing the result compiles nothing."""
+        return jax.device_get(jax.jit(lambda *inputs: fn(*inputs), compiler_options=options)(model, images, hidden))
+
+    if not isinstance(model, ImageET):
+        return {"completions": completions(model, images, hidden, *computed(predict))}
+
+    runs, blind, memories, token_terms = computed(_followed)
+    masked = masked_images(model, images, hidden)
     figures = {
         "completions": completions(model, images, hidden, runs.records[:, -1], runs),
-        "steps": _steps(masked_images(model, images, hidden)[:4], runs.records[:4], images[:4], blind),
+        "steps": _steps(masked[:4], runs.records[:4], images[:4], blind),
         "energy": total_and_terms(runs, "the same images"),
     }
-    if model.body.memories is not None:
-        figures["memories"] = _memories(model)
-    if is_picture(images.shape) and (model.body.memories is not None or model.body.wq is not None):
-        figures["token_energy"] = _token_energy(
-            model, runs.activation, masked_images(model, images, hidden)[0], images[0]
-        )
+    if memories is not None:
+        figures["memories"] = _memories(memories)
+    if token_terms is not None:
+        figures["token_energy"] = _token_energy(token_terms, masked[0], images[0])
     return figures
 
 
+def _followed(model: ImageET, images: Array, hidden: Array) -> tuple[Descent, Array, Array | None, Any]:
+    """The descents, the steps of one that sees nothing, the decoded memories, and the first image's energy by token."""
+    follow = jax.vmap(lambda image, hidden: model.descend(image, hidden, record=Record(model.decode)))
+    both = follow(jnp.concatenate([images, images[:1]]), jnp.concatenate([hidden, jnp.ones_like(hidden[:1])]))
+    block, token_terms = nnx.clone(model.body), None
+    if is_picture(images.shape) and (block.memories is not None or block.wq is not None):
+        block.terms = nnx.data({})  # a user's own term need not split by token
+        token_terms = block.energy(both.activation[0], per="head_token")
+    memories = None if block.memories is None else model.decode_memories()
+    return jax.tree.map(lambda values: values[:-1], both), both.records[-1:], memories, token_terms
+
+
 def completions(
-    model: Completer, images: Images, hidden: Bool[Array, "B N"], predictions: Images, runs: Descent | None
+    model: Completer, images: Images, hidden: Bool[np.ndarray, "B N"], predictions: Images, runs: Descent | None
 ) -> Figure:
     """Masked input, completion and original, with each image's energy curve under it."""
     masked = masked_images(model, images, hidden)
@@ -74,7 +93,7 @@ def completions(
     return figure
 
 
-def masked_images(model: Completer, images: Images, hidden: Bool[Array, "B N"]) -> np.ndarray:
+def masked_images(model: Completer, images: Images, hidden: Bool[np.ndarray, "B N"]) -> np.ndarray:
     """The images with NaN where they are hidden."""
     return np.where(hidden_pixels(hidden, model.image_shape, model.patch_size), np.nan, images)
 
@@ -99,10 +118,7 @@ def _steps(masked: np.ndarray, decoded: Float[Array, "B steps+1 H W C"], images:
     return figure
 
 
-def _token_energy(model: ImageET, g: Float[Array, "B N+1 D"], masked: np.ndarray, image: Array) -> Figure:
-    block = nnx.clone(model.body)
-    block.terms = nnx.data({})  # a user's own term need not split by token
-    terms = jax.device_get(jax.jit(lambda block, g: block.energy(g[0], per="head_token"))(block, g))
+def _token_energy(terms: Mapping[str, np.ndarray], masked: np.ndarray, image: np.ndarray) -> Figure:
     maps = {name: np.atleast_2d(term)[:, 1:] for name, term in terms.items()}
     panels = {name: term.sum(0) for name, term in maps.items()}
     panels = {" + ".join(panels): sum(panels.values())} | panels
@@ -121,8 +137,7 @@ def _token_energy(model: ImageET, g: Float[Array, "B N+1 D"], masked: np.ndarray
     return figure
 
 
-def _memories(model: ImageET) -> Figure:
-    patches = np.asarray(model.decode_memories())
+def _memories(patches: Float[np.ndarray, "M p p C"]) -> Figure:
     rows, columns = _MEMORY_GRID
     strongest = patches[np.argsort(-(patches**2).sum((1, 2, 3)))[: rows * columns]]
     scaled = 0.5 + strongest / (2 * np.abs(strongest).max((1, 2, 3), keepdims=True) + 1e-30)

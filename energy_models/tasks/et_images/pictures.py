@@ -23,8 +23,8 @@ def predict(
     return jax.vmap(model.decode)(runs.state), runs
 
 
-def hidden_pixels(hidden: Bool[Array, "B N"], shape: Sequence[int], patch_size: int) -> Bool[Array, "B H W 1"]:
-    """Masks of patches as masks of pixels."""
+def hidden_pixels(hidden: Bool[Array | np.ndarray, "B N"], shape: Sequence[int], patch_size: int) -> Any:
+    """Masks of patches as masks of pixels, (B, H, W, 1)."""
     grid = hidden.reshape(len(hidden), shape[0] // patch_size, shape[1] // patch_size, 1)
     return grid.repeat(patch_size, 1).repeat(patch_size, 2)
 
