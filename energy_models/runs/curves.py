@@ -36,8 +36,8 @@ def fit_sizes(task: Any, sizes: Sequence[int], data: Any, out: str | os.PathLike
         str(flatten(cell)["train_size"]): cell for cell in cells(task, as_grid(task, {"train_size": largest_first}))
     }
     on_first_host(lambda: folder.require_own(_MARK, "learning curve", beside=str.isdecimal))
-    check_cells(wanted, _VARIED, data, folder, find_task)
-    failures = train_cells(wanted, data, folder, [*_sizes_in(folder), *wanted], find_task)
+    programs = check_cells(wanted, _VARIED, data, folder, find_task)
+    failures = train_cells(wanted, data, folder, [*_sizes_in(folder), *wanted], find_task, programs)
 
     finished = [name for name in wanted if name not in failures]
     like = _finished_like(type(task), RunFolder(folder.path / finished[0])) if finished else {}

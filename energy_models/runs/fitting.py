@@ -44,6 +44,7 @@ from energy_models.training.loop import Trainer
 from energy_models.training.models import Models, Weights
 from energy_models.training.official_splits import origin_of_test
 from energy_models.training.optimizer import AdamW
+from energy_models.training.programs import Programs
 from energy_models.training.task import Facts, Fold, Task, about_task, is_built_in
 from energy_models.training.unused import require_all_used, used_by_baselines, without_unused
 
@@ -57,6 +58,7 @@ class _Job(NamedTuple):
     own_data: bool
     optimizer: optax.GradientTransformation | None
     find_task: TaskFinder
+    programs: Programs | None
 
 
 class _Plan(NamedTuple):
@@ -82,8 +84,18 @@ class Prepared(NamedTuple):
 
 
 @interruptible()
-def prepare(task: Task, data: Any, out: str | os.PathLike[str], optimizer: Any, find_task: TaskFinder) -> Prepared:
-    """Open the data, check the settings and the folder, and trace a step. `find_task` finds other runs' tasks."""
+def prepare(
+    task: Task,
+    data: Any,
+    out: str | os.PathLike[str],
+    optimizer: Any,
+    find_task: TaskFinder,
+    programs: Programs | None = None,
+) -> Prepared:
+    """Open the data, check the settings and the folder, and trace a step.
+
+    `find_task` finds other runs' tasks, and `programs` has the compiled code of a sweep's other runs.
+    """
     if isinstance(optimizer, AdamW):
         task, optimizer = dataclasses.replace(task, optimizer=optimizer), None
     if isinstance(data, str | os.PathLike):
@@ -99,7 +111,7 @@ def prepare(task: Task, data: Any, out: str | os.PathLike[str], optimizer: Any, 
     opened: list[Dataset] = []
     on_each_host(lambda: opened.append(open_data(task, data, facts)))
     require_same_digest(opened[0].digest)
-    job = _Job(_like_earlier_run(opened[0], task, folder), data is not None, optimizer, find_task)
+    job = _Job(_like_earlier_run(opened[0], task, folder), data is not None, optimizer, find_task, programs)
     run = _prepare(task.with_absolute_paths(), folder, job)
     for sentence in audit_sentences(_audit(run), about_task(task).examples) if not folder.has_work() else ():
         if sentence not in job.data.unused:  # the reader has logged those
@@ -243,7 +255,7 @@ def _trainer(task: Task, plan: _Plan, job: _Job, is_baseline: bool) -> Trainer:
     if task.model_shards > 1 and not models.split_axes and not is_baseline:
         raise InputError("model_shards spreads an ET's heads and memories, or a Param's split_axis; this has none.")
     devices = Devices(task.model_shards if models.split_axes else 1)
-    trainer = Trainer(models, plan.folds, task.build_optimizer(job.optimizer), devices)
+    trainer = Trainer(models, plan.folds, task.build_optimizer(job.optimizer), devices, job.programs)
     require_storable(to_items(trainer.shapes))
     trainer.dry_run()
     return trainer

@@ -1,8 +1,7 @@
 """Baselines that the runs of a sweep have in common, and so compute once."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -15,8 +14,7 @@ from energy_models.runs.results import baseline_results
 from energy_models.training.auditing import audited_split, ready_to_score
 from energy_models.training.settings import flatten
 from energy_models.training.task import Facts, Task
-
-Settings = TypeVar("Settings")
+from energy_models.training.watching import watched
 
 
 class _Computed(NamedTuple):
@@ -59,10 +57,10 @@ class SharedBaselines:
             if (digest, their_facts) == (data.digest, facts) and settings.items() <= table.items():
                 return scores
         read: set[str] = set()
-        watched = _watched(task, read)
+        watching = watched(task, read)
         if not is_own_data:  # the digest need not cover the settings by which the data is read
-            open_data(watched, None, facts)
-        scores = baseline_results(watched, ready_to_score(watched, data, audited_split(watched, data)), facts)
+            open_data(watching, None, facts)
+        scores = baseline_results(watching, ready_to_score(watching, data, audited_split(watching, data)), facts)
         self._computed.append(_Computed(data.digest, facts, {name: table[name] for name in read}, scores))
         return scores
 
@@ -75,27 +73,3 @@ def _files(folder: epath.Path, prefix: str = "") -> list[str]:
         elif entry.name != LOCK_FILE and entry.exists():  # an object store may list a folder's placeholder
             found.append(prefix + entry.name)
     return found
-
-
-def _watched(settings: Settings, read: set[str], prefix: str = "") -> Settings:
-    """A copy that adds to `read` the dotted name of each setting that is looked up."""
-    kind: Any = type(settings)
-    fields, own = flatten(settings, prefix), dict(vars(settings))
-    inner = [field.name for field in dataclasses.fields(kind) if prefix + field.name not in fields]
-    groups = {name: _watched(own[name], read, f"{prefix}{name}.") for name in inner}
-
-    class Watched(kind):
-        short_name = vars(kind).get("short_name")
-
-        def __getattribute__(self, name: str) -> Any:
-            if name == "__class__":  # so that it equals the original, and `dataclasses.replace` makes a plain one
-                return kind
-            if prefix + name in fields:
-                read.add(prefix + name)
-            elif name == "__dict__" or (name in own and name not in groups):  # it may be derived from any setting
-                read.update(fields)
-            return object.__getattribute__(self, name)
-
-    copy = object.__new__(Watched)
-    object.__getattribute__(copy, "__dict__").update(own | groups)
-    return copy

@@ -24,6 +24,7 @@ from energy_models.runs.paths import literal
 from energy_models.runs.resuming import as_resumed, require_same_data
 from energy_models.runs.sharing import SharedBaselines
 from energy_models.training.devices import is_first_host, on_first_host
+from energy_models.training.programs import SharedPrograms
 from energy_models.training.task import Task, task_name
 
 logger = logging.getLogger(__name__)
@@ -47,10 +48,10 @@ def sweep_task(
     }
     runs = RunFolder(folder.path / "runs")
     own = dict(list(cells.items())[index % count :: count])
-    check_cells(own, varied, data, runs, find_task)
+    programs = check_cells(own, varied, data, runs, find_task)
 
     on_first_host(lambda: folder.write_json(SWEEP_FILE, {"task": task_name(task), "over": varied}))
-    failures = train_cells(own, data, runs, [*earlier, *cells], find_task)
+    failures = train_cells(own, data, runs, [*earlier, *cells], find_task, programs)
 
     def read() -> Comparison:
         return compare_cells(earlier | cells, varied, runs, failures)
@@ -67,22 +68,29 @@ def sweep_task(
 
 def check_cells(
     cells: Mapping[str, Task], varied: Sequence[str], data: Any, runs: RunFolder, find_task: TaskFinder
-) -> None:
-    """Make every check that `em.fit` makes before it writes."""
+) -> SharedPrograms:
+    """Make every check that `em.fit` makes before it writes. Returns the steps that this has traced."""
+    programs = SharedPrograms()
     _say(f"Checking {len(cells)} runs.")
     for name, task in cells.items():
         where = f"with {grids.described(grids.values_of(task, varied))}"
         try:
-            prepare(task, data, runs.path / name, None, find_task)
+            prepare(task, data, runs.path / name, None, find_task, programs)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         except Exception as error:
             error.add_note(f"This is {where}. Nothing was trained.")
             raise
+    return programs
 
 
 def train_cells(
-    cells: Mapping[str, Task], data: Any, runs: RunFolder, siblings: Sequence[str], find_task: TaskFinder
+    cells: Mapping[str, Task],
+    data: Any,
+    runs: RunFolder,
+    siblings: Sequence[str],
+    find_task: TaskFinder,
+    programs: SharedPrograms,
 ) -> dict[str, str]:
     """Train each in its folder under `runs`. Returns why each failed one did, which its folder also records."""
     shared, failures = SharedBaselines([RunFolder(runs.path / name) for name in dict.fromkeys(siblings)]), {}
@@ -91,7 +99,7 @@ def train_cells(
         folder = RunFolder(runs.path / name)
         try:
             on_first_host(functools.partial(literal(folder.path / FAILURE_FILE).unlink, missing_ok=True))
-            train(prepare(task, data, folder.path, None, find_task), shared=shared)
+            train(prepare(task, data, folder.path, None, find_task, programs), shared=shared)
         except (InputError, TrainingError) as error:
             failures[name] = str(error)
         except Exception as error:

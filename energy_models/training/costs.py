@@ -20,7 +20,7 @@ _READ_SECONDS, _READ_BATCHES = 5.0, 200
 def step_costs(trainer: Trainer) -> dict[str, Any]:
     """Compile the step, and count its operations over all devices and its memory on each."""
     batch, state = trainer.batch(0), trainer.shapes
-    traced, began = trainer.update.trace(state.train, batch), time.perf_counter()
+    traced, began = trainer.trace(batch), time.perf_counter()
     try:
         program = traced.lower().compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:

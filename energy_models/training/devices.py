@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib.util
 import math
 import os
 import platform
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,6 +23,8 @@ from energy_models.training.mesh import arrange, divisors, slice_size
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 _OPEN_FILES = 2**16
+_CACHE_BYTES = 2**30
+_FEW_PARAMETERS = 10**6
 
 
 class Devices:
@@ -91,6 +95,7 @@ class Devices:
 
 def start_jax(*, cache: bool = True) -> None:
     """Set the process up for a command. With `cache`, compiled programs are kept on disk."""
+    gc.set_threshold(100_000)  # tracing makes millions of objects, which Python would search for cycles again and again
     if platform.libc_ver()[0] == "glibc" and not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
         _reuse_freed_memory()
     if sys.platform == "linux":
@@ -98,19 +103,36 @@ def start_jax(*, cache: bool = True) -> None:
     # With JAX 0.12, hosts of CPUs deadlock in their first reduction once a program comes from the cache.
     if not cache or (jax.distributed.is_initialized() and jax.default_backend() == "cpu"):
         jax.config.update("jax_enable_compilation_cache", False)
-    elif jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "energy-models")
+    elif jax.config.values["jax_enable_compilation_cache"] and jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):  # a read-only home goes without
-            os.makedirs(folder, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", folder)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+            _use_own_cache()
     keep_xla_caches_local()
+
+
+def _use_own_cache() -> None:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "energy-models")
+    folder.mkdir(parents=True, exist_ok=True)
+    # A bounded cache takes nothing more once an entry lacks its time of use, as one does that was written without
+    # a bound, or by a process that was then killed. An empty file counts as the oldest.
+    for entry in folder.glob("*-cache"):
+        if not (used := entry.with_name(entry.name.removesuffix("cache") + "atime")).exists():
+            used.touch()
+    jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 
 def keep_xla_caches_local() -> None:
     """JAX hands its cache's folder to XLA's GPU autotuner as a local path, and the autotuner crashes on gs://."""
     if "://" in str(jax.config.values["jax_compilation_cache_dir"]):
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def options_for_one_call(parameters: int) -> dict[str, Any] | None:
+    """`compiler_options` for a program that runs once. On a CPU, a small model's is slower to optimise than to run."""
+    is_small = jax.default_backend() == "cpu" and parameters <= _FEW_PARAMETERS
+    return {"xla_backend_optimization_level": 0} if is_small else None
 
 
 def _allow_many_open_files() -> None:

@@ -3,20 +3,22 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from energy_models.errors import InputError
-from energy_models.training.devices import Devices, largest_of_hosts
+from energy_models.training.devices import Devices, largest_of_hosts, options_for_one_call
 from energy_models.training.feeding import Batches, Feeder
+from energy_models.training.lifting import LiftedOptimizer
 from energy_models.training.models import Models, Weights
 from energy_models.training.precise_updates import precisely
+from energy_models.training.programs import Programs
 from energy_models.training.scoring import Scorer
 from energy_models.training.step import TrainState, train_step
 from energy_models.training.task import Fold, Scores, keeps_best, ranking
@@ -42,23 +44,42 @@ class Trainer:
 
     Attributes:
         shapes: The shapes and shardings of a `State`.
-        update: The compiled step, from a `TrainState` and a batch to the next state and the metrics.
     """
 
     def __init__(
-        self, models: Models, folds: Sequence[Fold], optimizer: optax.GradientTransformation, devices: Devices
+        self,
+        models: Models,
+        folds: Sequence[Fold],
+        optimizer: optax.GradientTransformation,
+        devices: Devices,
+        programs: Programs | None = None,
     ) -> None:
         optimizer = precisely(optimizer, models.one.params)
         self.models, self.folds, self.optimizer, self.devices = models, folds, optimizer, devices
         self.task = models.task
         self.feeder = Feeder(models.task, models.facts, devices)
         self.feeder.require_even_batches()
-        self.scorer = Scorer(models, devices)
-        self.shapes: State = devices.place(jax.eval_shape(self._initial), models.split_axes)
-        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
-        step = functools.partial(train_step, models, optimizer)
-        self.update = jax.jit(step, donate_argnums=0, out_shardings=(self._shardings.train, devices.replicated))
-        self._keep_better = jax.jit(self._better_of, out_shardings=self._shardings.best)
+        programs, lifted = programs or Programs(), LiftedOptimizer(optimizer, models.one.params)
+        self.scorer = Scorer(models, devices, programs)
+        self._seed, self._numbers = np.int32(self.task.seed), lifted.numbers
+
+        inputs = [fold.inputs for fold in folds]
+        initial = functools.partial(
+            programs.jit, functools.partial(_initial, lifted, inputs), models, lambda: (lifted.code, _contents(inputs))
+        )
+        self.shapes: State = devices.place(initial().trace(self._seed, None).out_info, models.split_axes)
+        shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
+        self._start = initial(
+            out_shardings=shardings, compiler_options=options_for_one_call(models.count * models.parameters)
+        )
+        self._update = programs.jit(
+            functools.partial(_train_step, lifted),
+            models,
+            lambda: lifted.code,
+            donate_argnums=1,
+            out_shardings=(shardings.train, devices.replicated),
+        )
+        self._keep_better = programs.jit(_better_of, models, out_shardings=shardings.best)
         self.timing: dict[str, float] = {}
 
     @functools.cached_property
@@ -88,11 +109,19 @@ class Trainer:
 
     def start(self, first: Weights | None = None) -> State:
         """The state before the first step, on the devices. `first` replaces some or all of the random weights."""
-        return jax.jit(self._initial, out_shardings=self._shardings)(first)
+        return self._start(self._seed, first)
+
+    def update(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+        """The compiled step. It consumes the state, and gives the next one and the metrics."""
+        return self._update(state, batch, self._numbers)
+
+    def trace(self, batch: PyTree) -> jax.stages.Traced:
+        """The step on this batch, traced and not taken."""
+        return self._update.trace(self.shapes.train, batch, self._numbers)
 
     def dry_run(self) -> None:
         """Trace a step on one batch, so that a mistake shows before anything is written."""
-        self.update.trace(self.shapes.train, self.batch(self.task.steps - 1))
+        self.trace(self.batch(self.task.steps - 1))
 
     def validation_scores(self, weights: Weights) -> tuple[list[Scores], np.ndarray | None]:
         """Each model's validation scores and, if the best weights are kept, the metric to maximise."""
@@ -120,17 +149,6 @@ class Trainer:
             state = State(state.train, self._keep_better(state.best, now))
         return state, {f"validation_{name}": float(np.mean([model[name] for model in scores])) for name in scores[0]}
 
-    def _initial(self, first: Weights | None = None) -> State:
-        weights_key, noise_key = jax.random.split(jax.random.key(self.task.seed))
-        weights, shape = self.models.initialise(weights_key, self.folds), self.models.shape
-        if first is not None:
-            weights = Weights(weights.params | first.params, weights.state | first.state)
-        opt_state = self.models.each(self.optimizer.init)(weights.params)
-        best = Best(weights, jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32))
-        average = self.task.weight_average.start(weights.params)
-        train = TrainState(weights, opt_state, noise_key, jnp.zeros((), jnp.int32), average)
-        return State(train, best if keeps_best(self.task) else None)
-
     def _batches(self, start: int, stop: Callable[[], int]) -> Generator[tuple[int, Any], None, None]:
         """Each remaining step's number and batch, on the devices. It times the steps and the wait for data."""
         ahead = self.batch.ahead(range(start, self.task.steps), stop)
@@ -149,9 +167,32 @@ class Trainer:
                 }
             yield start + count + 1, batch
 
-    def _better_of(self, old: Best, new: Best) -> Best:
-        # If a tie counted with early stopping, a score that never moves would never stop the run.
-        beats = jnp.greater if self.task.early_stopping.patience else jnp.greater_equal
-        better = beats(new.metric, old.metric) | (old.step == 0)
-        metric = jnp.fmax(new.metric, old.metric)
-        return Best(self.models.where(better, new.weights, old.weights), metric, jnp.where(better, new.step, old.step))
+
+def _initial(
+    optimizer: LiftedOptimizer, inputs: Sequence[Mapping[str, Any]], models: Models, seed: Array, first: Weights | None
+) -> State:
+    weights_key, noise_key = jax.random.split(jax.random.key(seed))
+    weights, shape = models.initialise(weights_key, inputs), models.shape
+    if first is not None:
+        weights = Weights(weights.params | first.params, weights.state | first.state)
+    opt_state = models.each(optimizer.init)(weights.params)
+    best = Best(weights, jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32))
+    average = models.task.weight_average.start(weights.params)
+    train = TrainState(weights, opt_state, noise_key, jnp.zeros((), jnp.int32), average)
+    return State(train, best if keeps_best(models.task) else None)
+
+
+def _train_step(optimizer: LiftedOptimizer, models: Models, state: TrainState, batch: PyTree, numbers: Array) -> Any:
+    return train_step(models, optimizer.with_numbers(numbers), state, batch)
+
+
+def _better_of(models: Models, old: Best, new: Best) -> Best:
+    # If a tie counted with early stopping, a score that never moves would never stop the run.
+    beats = jnp.greater if models.task.early_stopping.patience else jnp.greater_equal
+    better = beats(new.metric, old.metric) | (old.step == 0)
+    metric = jnp.fmax(new.metric, old.metric)
+    return Best(models.where(better, new.weights, old.weights), metric, jnp.where(better, new.step, old.step))
+
+
+def _contents(arrays: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: (np.shape(array), np.asarray(array).tobytes()), arrays)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from energy_models.errors import InputError
-from energy_models.training.task import Facts, Fold, Task
+from energy_models.training.task import Facts, Task
 
 
 class Weights(NamedTuple):
@@ -77,13 +77,13 @@ class Models:
         model.eval()
         return nnx.split(model, nnx.Param, ...)[0]
 
-    def initialise(self, key: PRNGKeyArray, folds: Sequence[Fold]) -> Weights:
-        """Fresh weights. The candidates of a fold start from the same random numbers."""
+    def initialise(self, key: PRNGKeyArray, fold_inputs: Sequence[Mapping[str, Any]]) -> Weights:
+        """Fresh weights, given each `Fold.inputs`. The candidates of a fold start from the same random numbers."""
 
         def build(key: PRNGKeyArray, inputs: dict[str, Any]) -> Weights:
             return self.split(self.task.build(self.facts, nnx.Rngs(key), **inputs))
 
-        inputs = [{**fold.inputs, **candidate} for fold in folds for candidate in self.candidates]
+        inputs = [{**of_fold, **candidate} for of_fold in fold_inputs for candidate in self.candidates]
         if not self.shape:
             return build(key, inputs[0])
         keys = self.by_model(jax.random.split(key, self.folds))

@@ -13,6 +13,7 @@ from energy_models.errors import InputError
 from energy_models.training.devices import Devices
 from energy_models.training.feeding import Feeder
 from energy_models.training.models import Models, Weights
+from energy_models.training.programs import Programs
 from energy_models.training.step import check_descents, descents_among
 from energy_models.training.task import ENERGY_CURVES, Scores
 
@@ -29,10 +30,10 @@ def example_keys(places: Int[Any, " B"]) -> PRNGKeyArray:
 class Scorer:
     """Runs `Task.score` over whole splits, on all devices and at the highest matmul precision."""
 
-    def __init__(self, models: Models, devices: Devices) -> None:
+    def __init__(self, models: Models, devices: Devices, programs: Programs | None = None) -> None:
         self.models, self.devices = models, devices
         self.feeder = Feeder(models.task, models.facts, devices)
-        self._score = jax.jit(self._score_batch, out_shardings=devices.replicated)
+        self._score = (programs or Programs()).jit(_score_batch, models, out_shardings=devices.replicated)
 
     def values(self, weights: Weights, sources: Sequence[Any]) -> list[Values]:
         """For each model, what `Task.score` gives for each example of its fold's source."""
@@ -54,26 +55,23 @@ class Scorer:
         """One model's scores."""
         return self.models.task.summarise({name: value for name, value in values.items() if name not in _VERDICT})
 
-    def _score_batch(self, weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
-        models = self.models
 
-        def score(weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
-            with jax.default_matmul_precision("highest"):
-                values = models.task.score(
-                    models.merge(weights), batch, example_keys(places.ravel()).reshape(places.shape)
-                )
-            runs = descents_among(values)
-            values = check_descents(values, leading_axes=places.ndim)
-            if runs:
-                values["promised"] = ~_for_any([~run.promised for run in runs], places.shape)
-                values["stalled"] = _for_any([run.status == Status.STALLED for run in runs], places.shape)
-            for name, value in values.items():
-                if np.shape(value)[: places.ndim] != places.shape:
-                    raise InputError(f"score must give one {name!r} for each example, got shape {np.shape(value)}")
-            return values if places.ndim == 1 else jax.tree.map(self.feeder.in_order, values)
+def _score_batch(models: Models, weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
+    def score(weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
+        with jax.default_matmul_precision("highest"):
+            values = models.task.score(models.merge(weights), batch, example_keys(places.ravel()).reshape(places.shape))
+        runs = descents_among(values)
+        values = check_descents(values, leading_axes=places.ndim)
+        if runs:
+            values["promised"] = ~_for_any([~run.promised for run in runs], places.shape)
+            values["stalled"] = _for_any([run.status == Status.STALLED for run in runs], places.shape)
+        for name, value in values.items():
+            if np.shape(value)[: places.ndim] != places.shape:
+                raise InputError(f"score must give one {name!r} for each example, got shape {np.shape(value)}")
+        return values if places.ndim == 1 else jax.tree.map(Feeder.in_order, values)
 
-        values = models.each(score)(weights, *models.by_model((batch, places)))
-        return values if models.shape else jax.tree.map(lambda a: a[None], values)
+    values = models.each(score)(weights, *models.by_model((batch, places)))
+    return values if models.shape else jax.tree.map(lambda a: a[None], values)
 
 
 def _for_any(flags: Sequence[Array], examples: tuple[int, ...]) -> Array:

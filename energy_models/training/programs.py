@@ -1,0 +1,97 @@
+"""Compiled functions of a run's models, which the runs of a sweep share unless a setting that was traced differs."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from energy_models.training.models import Models
+from energy_models.training.settings import flatten
+from energy_models.training.watching import watched
+
+_KEPT = 64
+
+
+class Program(NamedTuple):
+    """A jitted function whose first argument is already given."""
+
+    jitted: Any
+    source: "_Source"
+
+    def __call__(self, *args: Any) -> Any:
+        return self.jitted(self.source, *args)
+
+    def trace(self, *args: Any) -> jax.stages.Traced:
+        """As `jax.jit(fn).trace`."""
+        return self.jitted.trace(self.source, *args)
+
+
+class Programs:
+    """Compiles for one run."""
+
+    def jit(
+        self, fn: Callable[..., Any], models: Models, closure: Callable[[], Any] = tuple, **options: Any
+    ) -> Program:
+        """`jax.jit(fn, **options)`, with `models` as its first argument.
+
+        If `fn` is a `functools.partial`, `closure()` must be equal for two runs only if its arguments act alike.
+        """
+        return Program(_jit(fn, lambda source: source.models, options), _Source(models, set()))
+
+
+class SharedPrograms(Programs):
+    """Compiles for the runs of one command, during which no code changes."""
+
+    def __init__(self) -> None:
+        self._recent = collections.deque[tuple[Any, Program]](maxlen=_KEPT)
+
+    def jit(
+        self, fn: Callable[..., Any], models: Models, closure: Callable[[], Any] = tuple, **options: Any
+    ) -> Program:
+        kind = _named(fn), type(models.task), models.facts, models.folds, closure(), options
+        for their_kind, (jitted, theirs) in self._recent:
+            if their_kind == kind and (source := _Source(models, theirs.read)) == theirs:
+                return Program(jitted, source)
+        program = Program(_jit(fn, lambda source: source.watched_models, options), _Source(models, set()))
+        self._recent.append((kind, program))
+        return program
+
+
+class _Source:
+    """One run's models as a static argument. Two are equal if they agree on the settings that any trace has read.
+
+    All who call one jitted function have the same `read`. A later trace, as for another shape, may add to it.
+    """
+
+    def __init__(self, models: Models, read: set[str]) -> None:
+        self.models, self.read = models, read
+
+    @functools.cached_property
+    def watched_models(self) -> Models:
+        return Models(watched(self.models.task, self.read), self.models.facts, self.models.folds)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return flatten(self.models.task)
+
+    def __hash__(self) -> int:
+        return id(self.read)
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or not isinstance(other, _Source):
+            return self is other
+        return self.read is other.read and all(self.settings[name] == other.settings[name] for name in self.read)
+
+
+def _jit(fn: Callable[..., Any], models_of: Callable[[_Source], Models], options: dict[str, Any]) -> Any:
+    def program(source: _Source, *args: Any) -> Any:
+        return fn(models_of(source), *args)
+
+    program.__name__ = _named(fn).__name__  # for profiles and JAX's logs
+    return jax.jit(program, static_argnums=0, **options)
+
+
+def _named(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return fn.func if isinstance(fn, functools.partial) else fn
