@@ -38,9 +38,10 @@ def runs(tmp_path_factory):
 
 @pytest.fixture
 def trained(tiny_tfds, runs):
-    """Only the first use trains. The others find the run finished."""
-    results = json.loads(run("train", "et-images", "--data", tiny_tfds, "--out", runs / "<i>x", *SMALL.split()))
-    assert results == json.loads((runs / "<i>x/results.json").read_text())
+    """Only the first use trains."""
+    if not (stored := runs / "<i>x/results.json").exists():
+        results = json.loads(run("train", "et-images", "--data", tiny_tfds, "--out", runs / "<i>x", *SMALL.split()))
+        assert results == json.loads(stored.read_text())
     return runs / "<i>x"
 
 

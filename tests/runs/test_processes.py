@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -63,25 +64,36 @@ def test_killed_at_random_moments_a_run_ends_exactly_as_an_unbroken_one(tmp_path
     assert sorted(path.name for path in (tmp_path / "killed/checkpoints").iterdir()) == ["56", "60"]
 
 
-@pytest.mark.parametrize("resumed_on", [2, *(pytest.param(count, marks=pytest.mark.exhaustive) for count in (1, 4))])
-def test_devices_and_hosts_agree_and_checkpoints_move_between_them(resumed_on, tmp_path):
-    finish(start(tmp_path / "one"))
-    expected = losses(tmp_path / "one")
+@pytest.fixture(scope="module")
+def assert_as_on_one_device(tmp_path_factory):
+    finish(start(one := tmp_path_factory.mktemp("one")))
 
-    # Ctrl-C on four devices, with heads and memories over two of them; then with the batch over all.
-    finish(start(tmp_path / "moved", devices=4, model_shards=2, signal="SIGINT"), 128 + signal.SIGINT)
-    assert len(losses(tmp_path / "moved")) == em.load(tmp_path / "moved").model.seen[...] // 8 == 6
-    finish(start(tmp_path / "moved", devices=resumed_on))
+    def check(out):
+        np.testing.assert_allclose(losses(out), losses(one), rtol=1e-5)
+        assert em.load(out).results["test"] == pytest.approx(em.load(one).results["test"], 1e-5)
 
-    # SIGTERM reaches only the second host.
-    for job in two_hosts(tmp_path / "hosts", signal="SIGTERM"):
+    return check
+
+
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """By Ctrl-C on four devices, with heads and memories over two of them."""
+    out = tmp_path_factory.mktemp("interrupted")
+    finish(start(out, devices=4, model_shards=2, signal="SIGINT"), 128 + signal.SIGINT)
+    assert len(losses(out)) == em.load(out).model.seen[...] // 8 == 6
+    return out
+
+
+@pytest.mark.parametrize("resumed_on", [1, 2, 4])
+def test_devices_agree_and_checkpoints_move_between_them(resumed_on, interrupted, assert_as_on_one_device, tmp_path):
+    finish(start(moved := shutil.copytree(interrupted, tmp_path / "moved"), devices=resumed_on))
+    assert_as_on_one_device(moved)
+
+
+def test_hosts_agree_and_both_stop_when_sigterm_reaches_the_second(assert_as_on_one_device, tmp_path):
+    for job in two_hosts(tmp_path, signal="SIGTERM"):
         finish(job, 128 + signal.SIGTERM)
-    assert len(losses(tmp_path / "hosts")) == 6
-    shares = [json.loads(finish(job).splitlines()[-1]) for job in two_hosts(tmp_path / "hosts")]
+    assert len(losses(tmp_path)) == 6
+    shares = [json.loads(finish(job).splitlines()[-1]) for job in two_hosts(tmp_path)]
     assert shares == [[0, 1, 2, 3], [4, 5, 6, 7]]
-
-    for name in ("moved", "hosts"):
-        np.testing.assert_allclose(losses(tmp_path / name), expected, rtol=1e-5)
-        assert em.load(tmp_path / name).results["test"] == pytest.approx(
-            em.load(tmp_path / "one").results["test"], 1e-5
-        )
+    assert_as_on_one_device(tmp_path)

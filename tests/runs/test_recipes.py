@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -35,8 +36,7 @@ def stand_in(task):
     return as_dataset({"image": np.random.default_rng(0).random((4, side, side, 3), np.float32), "label": np.arange(4)})
 
 
-@functools.cache
-def lowered(recipe, *flags, checkpoint=None):
+def planned(recipe, *flags, checkpoint=None):
     task = configure(read_recipe(recipe).task, str(recipe), flags)
     if getattr(task.model, "pretrained", None):
         task = dataclasses.replace(
@@ -44,7 +44,12 @@ def lowered(recipe, *flags, checkpoint=None):
         )
     data = stand_in(task)
     folds = task.split(data)
-    models, optimizer = Models(task, task.describe(data, folds[0]), len(folds)), task.optimizer.build(task.steps)
+    return Models(task, task.describe(data, folds[0]), len(folds)), folds
+
+
+def lowered(recipe, *flags, checkpoint=None):
+    models, folds = planned(recipe, *flags, checkpoint=checkpoint)
+    task, optimizer = models.task, models.task.optimizer.build(models.task.steps)
     devices = Devices(mesh=AbstractMesh((4, task.model_shards), ("data", "model"), (AxisType.Auto,) * 2))
 
     trainer = Trainer(models, folds, optimizer, devices)
@@ -76,7 +81,11 @@ def test_loads_and_sets_nothing_in_vain(recipe):
 
 @pytest.mark.parametrize("recipe", list(one_of_each_model()))
 def test_lowers_for_tpu_and_cuda_at_the_fast_precision(recipe, small_checkpoint):
-    _, exported = lowered(recipe, checkpoint=small_checkpoint("dinov2")) if "dinov2" in recipe.stem else lowered(recipe)
+    checkpoint = None
+    if "dinov2" in recipe.stem:  # lowering reads no weights, and the pipeline loss of rmts needs four layers
+        config = (checkpoint := small_checkpoint("dinov2")) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 4}))
+    _, exported = lowered(recipe, checkpoint=checkpoint)
     assert exported.nr_devices >= 4
     assert "stablehlo.dot_general" in exported.mlir_module()
     assert not SLOW_PRODUCT.search(exported.mlir_module())
@@ -99,7 +108,7 @@ def test_the_papers_model_lowers_with_its_heads_and_memories_sharded():
 
 def test_the_cifar_rivals_are_of_equal_size():
     et, same_parameters, same_flops = (
-        lowered(RECIPES[0].with_name(f"{name}.toml"))[0]
+        planned(RECIPES[0].with_name(f"{name}.toml"))[0]
         for name in ("et-cifar10", "vit-cifar10-equal-parameters", "vit-cifar10-equal-flops")
     )
     assert same_parameters.parameters == pytest.approx(et.parameters, rel=0.02)

@@ -66,6 +66,7 @@ def test_the_losses_apply_to_the_other_models(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_report")
 def test_classify_fine_tunes_a_checkpoint_and_the_run_loads_without_it(tmp_path, small_checkpoint, rng):
     folder, labels = small_checkpoint("dinov2"), np.arange(60) % 2
     images = rng.integers(0, 100, (60, 16, 16, 3), np.uint8)

@@ -108,6 +108,7 @@ def test_learns_a_text_and_continues_it(text, tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_report")
 def test_a_masked_model_fills_in_blanks(text, tmp_path):
     task = ETText(steps=300, masked=True, against=(), optimizer=em.AdamW(learning_rate=0.03), **SMALL)
     task = dataclasses.replace(task, model=dataclasses.replace(task.model, blocks=1))

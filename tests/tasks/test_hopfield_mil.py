@@ -22,6 +22,7 @@ def test_features_are_standardised_by_each_folds_training_bags_alone():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_report")
 def test_cross_validates_a_table_beside_its_baselines(tmp_path):
     bags = generated_bags().splits["train"]
     owners = np.repeat(np.arange(len(bags)), np.diff(bags.offsets))

@@ -17,6 +17,7 @@ def data(tmp_path, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_report")
 def test_held_out_classes_and_other_data_are_detected(data, tmp_path):
     model = ImageSettings(patch_size=2, dim=8, heads=2, memories=8, steps=2)
     task = ETImages(

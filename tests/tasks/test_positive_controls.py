@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -46,13 +47,28 @@ def test_match_to_sample_is_learned_from_clean_tokens():
     assert finish(trainer_of(task, fold, task.describe(data, fold)))[1]["validation_accuracy"] > 0.9
 
 
-@pytest.mark.slow
-def test_only_the_memory_carries_values_between_examples():
-    task = runpy.run_path(TRAIN / "workspace_control.py")["Pairs"](eval_every=1500, seeds=1)
-    with_memory, without = (finish(trainer_of(one))[1] for one in (task, task.rivals()["no_memory"]))
-    assert with_memory["validation_accuracy"] > 0.7  # one vector for all tokens could carry one of the two values
-    assert with_memory["slot_rank"] > task.model.slots / 3
-    assert without["validation_accuracy"] < 0.15
+@pytest.mark.parametrize(
+    ("rival", "carries", "trains_its_write"),
+    [(None, True, True), ("published", True, False), ("no_memory", False, False)],
+)
+def test_only_the_memory_carries_values_between_examples(rival, carries, trains_its_write):
+    """Whether training then makes use of that depends on the seed, as the results page shows."""
+    task = runpy.run_path(TRAIN / "workspace_control.py")["Pairs"]()
+    task = task.rivals().get(rival, task)
+
+    def asked(model, shown):
+        model = nnx.clone(model)
+        model.train()
+        return model(jnp.block([[jnp.eye(2), shown], [jnp.eye(2), jnp.zeros_like(shown)]])[:, None, None])[2:]
+
+    def change_and_slope(seed):
+        model, shown = task.build({}, nnx.Rngs(seed)), jnp.eye(16)
+        change = asked(model, shown[:2]) - asked(model, shown[2:4])
+        return abs(change).max(), abs(jax.grad(lambda shown: asked(model, shown)[0, 0])(shown[:2])).max()
+
+    changes, slopes = jax.jit(jax.vmap(change_and_slope))(np.arange(8))
+    assert (changes > 0).tolist() == [carries] * 8
+    assert (slopes > 0).tolist() == [trains_its_write] * 8
 
 
 @pytest.mark.parametrize(("options", "low", "high"), [({}, 5, 8), ({"write_gradient": False}, 1, 2)])

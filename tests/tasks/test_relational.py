@@ -28,6 +28,7 @@ def test_set_is_learned_from_drawn_cards_with_further_steps(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_report")
 def test_math_learns_a_file_and_its_exact_score_is_that_of_greedy_decoding(tmp_path):
     lines = [f"=Twice {digit}{'!' * pad}?\n{2 * digit}\n" for digit in range(2, 9) for pad in range(15)]
     (tmp_path / "twice.txt").write_text("".join(lines))
