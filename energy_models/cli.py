@@ -260,7 +260,6 @@ def _report(options: argparse.Namespace) -> None:
 
 def _export_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, "a run folder, which is not changed")
-    _add_import_flag(parser)
     parser.add_argument("--out", required=True, metavar="FILE.safetensors")
     parser.add_argument("--fold", type=int, default=1, metavar="K", help="of a run with several folds or seeds, from 1")
 

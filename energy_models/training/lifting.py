@@ -22,11 +22,12 @@ class LiftedOptimizer:
     """
 
     def __init__(self, optimizer: optax.GradientTransformation, like: Params) -> None:
-        self.init, self._like = optimizer.init, like
+        self._optimizer, self.init = optimizer, optimizer.init
         gradient = {name: jax.ShapeDtypeStruct(it.shape, accumulator_type(it.dtype)) for name, it in like.items()}
         self._inputs = gradient, jax.eval_shape(optimizer.init, like), like
         traced, outputs = jax.make_jaxpr(lambda *inputs: optimizer.update(*inputs), return_shape=True)(*self._inputs)
         self._consts, self._structure = traced.consts, jax.tree.structure(outputs)
+        self._keeps_its_types = _types(outputs[1]) == _types(self._inputs[1])
 
         # Each weight repeats the same literals. The operation keeps apart two settings that happen to be equal.
         lifted: dict[tuple[Any, ...], core.Var] = {}
@@ -42,17 +43,19 @@ class LiftedOptimizer:
             for equation in traced.jaxpr.eqns
         ]
         self._jaxpr = traced.jaxpr.replace(constvars=[*traced.jaxpr.constvars, *lifted.values()], eqns=equations)
-        self._types = [aval.dtype for *_, aval in lifted]
+        self._number_types = [aval.dtype for *_, aval in lifted]
         self.numbers = np.array([float.fromhex(key[0]) for key in lifted], jax.dtypes.canonicalize_dtype(float))
 
     def with_numbers(self, numbers: Float[Array, " numbers"]) -> optax.GradientTransformation:
         """The optimiser, with these in place of its literals."""
+        if not self._keeps_its_types:  # one trace cannot serve all its steps
+            return self._optimizer
 
         def update(gradient: Any, state: Any, params: Any = None) -> Any:
             gradient = jax.tree.map(lambda slope, like: slope.astype(like.dtype), gradient, self._inputs[0])
             consts = [
                 *self._consts,
-                *(number.astype(dtype) for number, dtype in zip(numbers, self._types, strict=True)),
+                *(number.astype(dtype) for number, dtype in zip(numbers, self._number_types, strict=True)),
             ]
             flat = jax.core.eval_jaxpr(self._jaxpr, consts, *jax.tree.leaves((gradient, state, params)))
             return self._structure.unflatten(flat)
@@ -67,3 +70,7 @@ class LiftedOptimizer:
             return self.init(inputs[-1]), self.with_numbers(numbers).update(*inputs)
 
         return jax.jit(both).lower(self.numbers, *self._inputs).as_text()
+
+
+def _types(state: optax.OptState) -> Any:
+    return jax.tree.structure(state), [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(state)]

@@ -94,6 +94,15 @@ def test_a_setting_that_only_a_later_shape_reads_is_not_taken_from_another_run()
     assert [each[index](jnp.ones(1))[0] for index in (1, 0, 2, 1)] == [3, 2, 4, 3]
 
 
+def test_an_optimiser_whose_state_changes_its_type_still_trains():
+    def halving(gradient, state, params):
+        return jax.tree.map(lambda slope: -state * slope, gradient), state / 2
+
+    params = {"bias": jnp.ones(())}
+    lifted = LiftedOptimizer(optax.GradientTransformation(lambda _: jnp.int32(1), halving), params)
+    assert lifted.with_numbers(lifted.numbers).update(params, jnp.float32(0.5), params) == ({"bias": -0.5}, 0.25)
+
+
 @pytest.mark.parametrize("optimizer", [em.AdamW(warmup=0.5).build(4), optax.adafactor(0.1), optax.lion(0.1)])
 def test_an_optimiser_with_its_numbers_as_arguments_gives_the_same_updates(optimizer, rng, assert_close):
     params = {"matrix": np.float32(rng.normal(size=(3, 2))), "bias": np.float32(rng.normal(size=2))}

@@ -62,7 +62,7 @@ def test_only_the_memory_carries_values_between_examples(rival, carries, trains_
         return model(jnp.block([[jnp.eye(2), shown], [jnp.eye(2), jnp.zeros_like(shown)]])[:, None, None])[2:]
 
     def change_and_slope(seed):
-        model, shown = task.build({}, nnx.Rngs(seed)), jnp.eye(16)
+        model, shown = task.build({}, nnx.Rngs(jax.random.key(seed))), jnp.eye(16)
         change = asked(model, shown[:2]) - asked(model, shown[2:4])
         return abs(change).max(), abs(jax.grad(lambda shown: asked(model, shown)[0, 0])(shown[:2])).max()
 
