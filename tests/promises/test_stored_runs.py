@@ -12,8 +12,6 @@ from tests.promises.stored_runs import ARCHIVES, COMMANDS, RELEASED_FORMAT, resu
 
 STORED = sorted(ARCHIVES.glob("*/*.tar.xz"))
 SWEEPS, EXPORTS = (sorted(ARCHIVES.glob(f"*/others/{name}.tar.xz")) for name in ("sweep", "export"))
-RESUMED = {"format-1/et-images", "format-1/hopfield-mil-label-copy", "format-1/order", "format-2/classify"}
-"""In every run of the tests. `make test-all` resumes the others too."""
 
 
 def test_the_last_released_format_has_a_run_of_every_task_a_sweep_and_an_export():
@@ -41,11 +39,7 @@ def test_a_stored_run_loads_and_scores_as_it_did(archive, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "archive",
-    [pytest.param(one, marks=[pytest.mark.exhaustive] * (name_of(one) not in RESUMED)) for one in STORED],
-    ids=name_of,
-)
+@pytest.mark.parametrize("archive", STORED, ids=name_of)
 def test_a_stored_run_resumes_as_it_did(archive, tmp_path):
     unpack(archive, tmp_path)
     expected = json.loads((tmp_path / "resumed.json").read_text())

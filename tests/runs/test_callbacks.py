@@ -118,14 +118,14 @@ def test_early_stopping_with_an_average_ends_alike_however_it_is_broken(tmp_path
     assert {**broken.results, "timing": 0} == {**whole.results, "timing": 0}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_score_that_never_moves_stops_the_run_and_more_steps_take_it_further(tmp_path):
     for steps, stop in ((20, 3), (30, 4)):
         task = Line(steps=steps, eval_every=1, early_stopping=em.EarlyStopping(2))
         assert em.fit(task, DATA, out=tmp_path, optimizer=optax.sgd(0.0)).results["stopped"]["step"] == stop
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_manuals_logger(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.MagicMock())
@@ -156,7 +156,7 @@ def test_a_wrong_callback_is_refused_before_anything_is_written(callbacks, messa
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_folds_are_averaged_side_by_side_and_a_callback_gets_the_first(tmp_path):
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Seeds(Line, em.tasks.Replicated):

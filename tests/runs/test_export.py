@@ -82,7 +82,7 @@ def test_other_files_are_neither_replaced_nor_loaded(tmp_path):
             em.load_model(file)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("archive", sorted(ARCHIVES.glob("*/*.tar.xz")), ids=lambda it: f"{it.parent.name}/{it.name}")
 def test_every_stored_run_exports_and_compares(archive, tmp_path):
     unpack(archive, tmp_path)

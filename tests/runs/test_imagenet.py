@@ -116,14 +116,14 @@ print(open_images("tfds:imagenet2012").digest, mock_store.current().refused, flu
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_shards_are_read_from_a_store_with_few_descriptors(folder, tmp_path):
     command = ["bash", "-c", 'ulimit -n 256 && exec "$@"', "limited", sys.executable, "-c", ON_THE_STORE]
     printed = subprocess.check_output([*command, tmp_path, folder], cwd=ROOT, text=True, timeout=600)
     assert printed == f"{open_images(folder).digest} []\n"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_recipe_trains_and_resumes_on_1024_shards_with_1024_descriptors(tmp_path):
     imagenet.prepare(tmp_path, shards=1024, splits={"train": 2048, "validation": 40, "test": 8}, side=32)
     small = "--image-size 32 --model.dim 16 --model.heads 2 --model.head-dim 8 --model.memories 16 --model.steps 2"

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import re
-import tomllib
 from pathlib import Path
 
 import jax
@@ -64,22 +63,12 @@ def lowered(recipe, *flags, checkpoint=None):
     return models, exported
 
 
-def one_of_each_model():
-    """Recipes that differ from an earlier one only in sizes and options are left to `make test-all`."""
-    seen = set()
-    for recipe in sorted(RECIPES, key=lambda recipe: not re.search("paper|imagenet|small", recipe.stem)):
-        table = tomllib.loads(recipe.read_text("utf-8"))
-        model = table["task"], table.get("model", {}).get("kind")
-        yield pytest.param(recipe, id=recipe.stem, marks=[pytest.mark.exhaustive] * (model in seen))
-        seen.add(model)
-
-
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.stem)
 def test_loads_and_sets_nothing_in_vain(recipe):
     require_all_used(configure(read_recipe(recipe).task, str(recipe), ()))
 
 
-@pytest.mark.parametrize("recipe", list(one_of_each_model()))
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.stem)
 def test_lowers_for_tpu_and_cuda_at_the_fast_precision(recipe, small_checkpoint):
     checkpoint = None
     if "dinov2" in recipe.stem:  # lowering reads no weights, and the pipeline loss of rmts needs four layers

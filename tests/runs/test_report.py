@@ -112,7 +112,7 @@ def test_the_command_gives_the_same_settings(task):
     assert code.text.endswith("--out runs/a-again")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("train/*.toml")), ids=lambda path: path.stem)
 def test_the_command_gives_every_recipes_settings(recipe):
     test_the_command_gives_the_same_settings(configure(recipe_task(str(recipe)), str(recipe), []))

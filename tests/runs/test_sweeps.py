@@ -100,7 +100,7 @@ def test_a_sweep_is_one_command_and_goes_on_where_it_was_killed(tmp_path, monkey
     assert table["test.loss"].tolist() == pytest.approx(scores, rel=1e-14)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_process_that_is_killed_halfway_gives_the_same_table(tmp_path):
     script = (
         "import os, sys; from energy_models import cli; from energy_models.runs.logger import Logger\n"
@@ -119,7 +119,7 @@ def test_a_process_that_is_killed_halfway_gives_the_same_table(tmp_path):
         assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_shared_baseline_is_trained_once_and_a_run_that_diverges_is_recorded(tmp_path, capsys):
     COMPUTED.clear()
     frame = em.sweep(Scaled(rival=True), {"step": [1e30, 0.1, 0.5]}, out=tmp_path)

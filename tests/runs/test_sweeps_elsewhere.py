@@ -22,7 +22,7 @@ from tests.runs.test_callbacks import OVERFITTING
 from tests.runs.test_sweeps import Scaled
 from tests.toy import Line, weights
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 STOPPING = """
 import os, sys

@@ -134,13 +134,13 @@ def test_a_sampler_has_steps_but_no_other_rule_or_restarts(run):
         run.with_descent(rule="fixed", restarts=2)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_size_of_a_batch_does_not_change_a_sample(run):
     in_threes = np.concatenate([batch.pictures for batch in drawing.draws(run.model, 5, size=3)])
     np.testing.assert_allclose(in_threes, drawing.samples(run.model, 5), atol=1e-3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_matching_and_the_noise_predictor_learn_the_kinds_without_labels(tmp_path):
     model = dataclasses.replace(SMALL, kind="matching", most_noise=DensitySettings.most_noise, steps=40)
     task = ETDensity(steps=1000, model=model, against=("gaussian", "direct"), completed_examples=0)

@@ -22,7 +22,7 @@ from energy_models.training.unused import require_all_used, used_by_baselines
 from tests.runs import kills
 from tests.tasks.test_every_setting import Planned
 
-exhaustive = pytest.mark.exhaustive
+slow = pytest.mark.slow
 MODULE = """
 import jax, jax.numpy as jnp
 from flax import nnx
@@ -76,8 +76,8 @@ def parts(task):
     "command",
     [
         SMALL["et-text"],
-        pytest.param("sudoku --model.kind et --generated 40 --training-depth 1", marks=exhaustive),
-        *(pytest.param(command, marks=exhaustive) for command in (SMALL["et-images"], SMALL["et-graphs"], *OTHERS)),
+        pytest.param("sudoku --model.kind et --generated 40 --training-depth 1", marks=slow),
+        *(pytest.param(command, marks=slow) for command in (SMALL["et-images"], SMALL["et-graphs"], *OTHERS)),
     ],
 )
 def test_a_recipes_kernel_and_terms_reach_the_loss(command):
@@ -95,7 +95,7 @@ def test_a_recipes_kernel_and_terms_reach_the_loss(command):
         assert (baseline.model.attention, baseline.model.terms) == ("softmax", ())
 
 
-@exhaustive
+@slow
 @pytest.mark.parametrize("name", SMALL)
 def test_one_kernel_trains_in_each_model_and_its_run_opens_only_when_trusted(name, capsys):
     flags = f"{SMALL[name]} {TINY} --config recipe.toml --steps 40 --out run --import own_parts"
