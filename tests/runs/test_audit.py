@@ -66,6 +66,25 @@ def test_inspect_takes_the_flags_that_messages_advise(tmp_path, inspect, rng):
     assert inspect(path, "--ignore-columns", "patient_id")[0] == 0
 
 
+@pytest.mark.parametrize("held_out", [None, "test", "val"])
+def test_a_patients_images_stay_in_one_split(held_out, tmp_path, inspect):
+    rows = ["file,label,patient_id" + ",split" * bool(held_out)]
+    for shade in range(80):
+        Image.new("L", (4, 4), shade).save(tmp_path / f"{shade}.png")
+        split = f",{held_out if shade >= 70 else 'train'}" * bool(held_out)
+        rows.append(f"{shade}.png,{'ab'[shade % 2]},P{shade // 4}{split}")
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    assert inspect(tmp_path)[0] == 2
+    assert inspect(tmp_path, "--ignore-columns", "patient_id")[0] == 0
+
+    classify = em.tasks.Classify(group_column="patient_id")
+    (fold,) = classify.split(open_data(classify, tmp_path))
+    parts = (fold.train, fold.validation, fold.test)
+    patients = [{round(255 * part[at]["image"].max()) // 4 for at in range(len(part))} for part in parts]
+    assert sum(map(len, patients)) == len(set().union(*patients)) == 20
+    assert (len(fold.test), fold.copies.test) == (8, 2 * bool(held_out))
+
+
 def test_a_sudoku_file_of_one_grid(tmp_path, inspect, rng):
     def write(count):
         pairs = [shuffled(pair, rng) for pair in zip(*sudoku.generate(count), strict=True) for _ in range(5)]
