@@ -114,7 +114,7 @@ def _folds(sheet: Sheet, column: int, owners: Codes, names: list[str], what: str
 
 
 def _groups(tables: list[tuple[Sheet, Codes]], names: list[str], what: str) -> Texts | None:
-    options, places = tables[0][0].options, {}
+    options, places = tables[0][0].options, dict[str, tuple[Sheet, int, Codes]]()
     for sheet, owners in tables:
         places |= {sheet.table.header[at]: (sheet, at, owners) for at in _free(sheet)}
 

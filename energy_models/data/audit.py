@@ -37,12 +37,8 @@ def labels_of(source: Any) -> Int[np.ndarray, " N"] | None:
             return None
         if isinstance(stored, np.ndarray) and stored.shape == (len(root),) and stored.dtype.kind in "iu":
             return np.asarray(stored[indices])
-    first = source[0]
-    if (
-        not isinstance(first, Mapping)
-        or np.ndim(label := first.get("label"))
-        or np.asarray(label).dtype.kind not in "iu"
-    ):
+    label = np.asarray(first.get("label") if isinstance(first := source[0], Mapping) else None)
+    if label.ndim or label.dtype.kind not in "iu":
         return None
     return np.array([source[index]["label"] for index in spread(len(source), SAMPLED_LABELS)])
 

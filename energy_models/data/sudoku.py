@@ -89,8 +89,8 @@ def _hash_of_rows(grids: UInt8[np.ndarray, "B 9 9"]) -> UInt64[np.ndarray, " B"]
     # The digits that return after two, three and four steps tell the eight possible sets of cycle lengths apart.
     powers = twice, np.take_along_axis(once, twice, -1), np.take_along_axis(twice, twice, -1)
     cycles = sum(10**place * (power == np.arange(9)).sum(-1) for place, power in enumerate(powers))
-    pairs = np.zeros((len(grids), 9, 9), np.uint64)
-    pairs[:, one, other] = pairs[:, other, one] = _mixed(np.uint64(1 + cycles + 1000 * (one // 3 == other // 3)))
+    pairs, same_band = np.zeros((len(grids), 9, 9), np.uint64), one // 3 == other // 3
+    pairs[:, one, other] = pairs[:, other, one] = _mixed((1 + cycles + 1000 * same_band).astype(np.uint64))
     rows = np.ones((len(grids), 9), np.uint64)
     for _ in range(3):  # each row learns of the others, band by band
         by_band = _mixed(pairs + rows[:, None]).reshape(-1, 9, 3, 3).sum(-1)

@@ -99,9 +99,10 @@ def _grids(line: str, where: str) -> list[str]:
         raise InputError(f"{where}: a spreadsheet has turned a grid into a number. Save its column as text.")
     if not long and any(map(str.isalpha, line)) and not re.search(r"[\d.]{9}", line):
         # Passing over a grid with other marks would put all later answers on the wrong line.
-        marks = set(stray := re.sub(r"[\d.]", "", word := max([cells, *words], key=_likeness_to_a_grid)))
-        if not is_former() and len(word) >= 60 and len(word) - len(stray) >= 15 and len(marks) <= 2:
-            raise InputError(f"{where}: {stray[0]!r} is no cell. Write digits, with 0 or . for a blank.")
+        word = max([cells, *words], key=lambda word: (len(word) == 81, len(word)))
+        marks = re.sub(r"[\d.]", "", word)
+        if not is_former() and len(word) >= 60 and len(word) - len(marks) >= 15 and len(set(marks)) <= 2:
+            raise InputError(f"{where}: {marks[0]!r} is no cell. Write digits, with 0 or . for a blank.")
         return []
     for grid in long or [max(words, key=len) if any(map(str.isalpha, line)) else cells]:
         if stray := re.search("[^0-9.]", grid):
@@ -117,10 +118,6 @@ def _grids(line: str, where: str) -> list[str]:
     if len(long) > 2:
         raise InputError(f"{where}: has {len(long)} grids, but a line holds one puzzle and at most its solution.")
     return long
-
-
-def _likeness_to_a_grid(word: str) -> tuple[bool, int]:
-    return len(word) == 81, len(word)
 
 
 def _blocks(rows: list[tuple[int, str, list[str]]], path: str | os.PathLike[str]) -> Iterator[tuple[int, list[str]]]:

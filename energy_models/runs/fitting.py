@@ -113,10 +113,7 @@ def prepare(
     require_same_digest(opened[0].digest)
     job = _Job(_like_earlier_run(opened[0], task, folder), data is not None, optimizer, find_task, programs)
     run = _prepare(task.with_absolute_paths(), folder, job)
-    for sentence in audit_sentences(_audit(run), about_task(task).examples) if not folder.has_work() else ():
-        if sentence not in job.data.unused:  # the reader has logged those
-            print(sentence, file=sys.stderr)
-    return run
+    return run if folder.has_work() else _announced(run)
 
 
 def _like_earlier_run(data: Dataset, task: Task, folder: RunFolder) -> Dataset:
@@ -190,7 +187,14 @@ def _ready_to_score(run: Prepared) -> Prepared:
     on_each_host(lambda: folds.extend(ready_to_score(run.task, run.job.data, run.plan.folds)))
     on_first_host(lambda: add_to_record(run.folder, run.task, run.job.data))
     run.trainer.folds = folds
-    return run._replace(plan=run.plan._replace(folds=folds))
+    return _announced(run._replace(plan=run.plan._replace(folds=folds)))
+
+
+def _announced(run: Prepared) -> Prepared:
+    for sentence in audit_sentences(_audit(run), about_task(run.task).examples):
+        if sentence not in run.job.data.unused:  # the reader has logged those
+            print(sentence, file=sys.stderr)
+    return run
 
 
 def _audit(run: Prepared) -> dict[str, Any] | None:

@@ -38,7 +38,7 @@ def inspected(source: str, encoding: str = UTF8, **reading: Any) -> dict[str, An
             task.require_trainable(fold)
     except InputError as error:
         return data.summary() | {"audit": {"notes": notes, "error": str(error)}}
-    found = audit_results(used, folds, notes) | origin_of_test(used)
+    found: dict[str, Any] = audit_results(used, folds, notes) | origin_of_test(used)
     if is_audited_late(used):
         found["copies"] = None
         found["notes"].append("The data is too large to search for copies now. A run does so before it scores.")

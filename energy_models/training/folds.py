@@ -1,5 +1,6 @@
 """Drawing splits and folds. `together` gives one number to the examples that must stay in one part."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -104,7 +105,7 @@ def stratified_split(
 
 
 def cross_validation(
-    data: Dataset, labels: Indices, fingerprints: Fingerprints, folds: int, seeds: list[tuple[int, ...]]
+    data: Dataset, labels: Indices, fingerprints: Fingerprints, folds: int, seeds: Sequence[tuple[int, ...]]
 ) -> list[Parts]:
     """For each seed, the data's own splits, or its own folds, or else `folds` stratified ones.
 

@@ -58,6 +58,12 @@ class Fold:
         """The data's own splits, with None for one that it lacks."""
         return cls(data.splits["train"], data.splits.get("validation"), data.splits.get("test"))
 
+    def holding_out(self, split: str, held: Bool[np.ndarray, " examples"]) -> Self:
+        """With the marked training examples as its "validation" or "test" data."""
+        masks = {"train": ~held, split: held}
+        parts: Any = {name: Subset(self.train, np.flatnonzero(mask)) for name, mask in masks.items()}
+        return dataclasses.replace(self, **parts)
+
     def capped(self, count: int) -> Self:
         """With at most `count` validation and test examples; 0 means all."""
         return dataclasses.replace(self, validation=at_most(self.validation, count), test=at_most(self.test, count))
@@ -175,8 +181,7 @@ class Task:
             if isinstance(data, PartlySeen):
                 seen = among(hashed(self, data, rest), data.seen)
             held = hold_out(together, min(max(len(rest) // 10, 1), 1000), name, len(missing) - number, seen)
-            parts = {"train": Subset(rest, np.flatnonzero(~held)), name: Subset(rest, np.flatnonzero(held))}
-            given, together = dataclasses.replace(given, **parts), together[~held]
+            given, together = given.holding_out(name, held), together[~held]
         return [given.capped(self.eval_examples)]
 
     def test_source(self, data: Dataset) -> Any:

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from energy_models.core.rules import FixedStep
-from energy_models.data import Dataset, Subset, sudoku, take
+from energy_models.data import Dataset, sudoku, take
 from energy_models.data.sudoku_files import read_puzzles
 from energy_models.errors import InputError
 from energy_models.tasks.convergence import ReportsConvergence
@@ -164,8 +164,7 @@ class Sudoku(ReportsConvergence, ReadsText, TakesParts):
                         "and columns, or a transposition. Add puzzles with other solutions."
                     )
                 held = groups % parts == 0
-                train, drawn = (Subset(fold.train, np.flatnonzero(mask)) for mask in (~held, held))
-                fold, groups = dataclasses.replace(fold, **{"train": train, name: drawn}), groups[~held]
+                fold, groups = fold.holding_out(name, held), groups[~held]
         return [fold.capped(self.eval_examples)]
 
     def fingerprints(self, source: Any) -> Fingerprints:
