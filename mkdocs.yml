@@ -9,6 +9,7 @@ nav:
   - Guides:
       - Energies:
           - Descent: descent.md
+          - Gradients: gradients.md
           - Writing and testing an energy: energies.md
           - Your own attention: attention.md
           - Training at the minimum: equilibrium.md

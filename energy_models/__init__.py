@@ -15,19 +15,21 @@ os.environ.setdefault("EPATH_USE_TF", "false")
 if TYPE_CHECKING:
     from energy_models import analysis, data, energies, hopfield, losses, nn, plot, tasks, testing
     from energy_models.core.accelerated import Accelerated
-    from energy_models.core.activations import Lagrangian, LayerNorm
+    from energy_models.core.activations import Lagrangian, LayerNorm, Simplex
+    from energy_models.core.adjoints import NotConverged
     from energy_models.core.annealing import Annealed
     from energy_models.core.backtracking import Backtracking
     from energy_models.core.checks import EnergyRose, assert_monotone, check_monotone
     from energy_models.core.descent import descend
-    from energy_models.core.equilibrium import NotConverged
     from energy_models.core.groups import Groups
+    from energy_models.core.guarded import Guarded
     from energy_models.core.langevin import AdjustedLangevin, Langevin
+    from energy_models.core.lbfgs import LBFGS
     from energy_models.core.problem import Point, Problem
     from energy_models.core.recording import Record
     from energy_models.core.result import Descent, Monotonicity
     from energy_models.core.rules import Step, StepRule
-    from energy_models.core.status import Status
+    from energy_models.core.status import Derivative, Status
     from energy_models.errors import InputError, TrainingError
     from energy_models.hopfield.retrieval import retrieve
     from energy_models.runs.run import Run
@@ -41,17 +43,20 @@ if TYPE_CHECKING:
     from energy_models.training.task import Fold, Task
 
 __all__ = [
+    "LBFGS",
     "About",
     "Accelerated",
     "AdamW",
     "AdjustedLangevin",
     "Annealed",
     "Backtracking",
+    "Derivative",
     "Descent",
     "EarlyStopping",
     "EnergyRose",
     "Fold",
     "Groups",
+    "Guarded",
     "InputError",
     "Label",
     "Lagrangian",
@@ -63,6 +68,7 @@ __all__ = [
     "Problem",
     "Record",
     "Run",
+    "Simplex",
     "Status",
     "Step",
     "StepRule",
@@ -95,18 +101,20 @@ __all__ = [
 
 _HOMES = {
     "core.accelerated": ("Accelerated",),
-    "core.activations": ("Lagrangian", "LayerNorm"),
+    "core.activations": ("Lagrangian", "LayerNorm", "Simplex"),
+    "core.adjoints": ("NotConverged",),
     "core.annealing": ("Annealed",),
     "core.backtracking": ("Backtracking",),
     "core.checks": ("EnergyRose", "assert_monotone", "check_monotone"),
     "core.descent": ("descend",),
-    "core.equilibrium": ("NotConverged",),
     "core.groups": ("Groups",),
+    "core.guarded": ("Guarded",),
+    "core.lbfgs": ("LBFGS",),
     "core.langevin": ("AdjustedLangevin", "Langevin"),
     "core.problem": ("Point", "Problem"),
     "core.recording": ("Record",),
     "core.result": ("Descent", "Monotonicity"),
-    "core.status": ("Status",),
+    "core.status": ("Derivative", "Status"),
     "core.rules": ("Step", "StepRule"),
     "hopfield.retrieval": ("retrieve",),
     "errors": ("InputError", "TrainingError"),

@@ -210,7 +210,9 @@ def _evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", help="of the data's text files, if it is not the run's")
     parser.add_argument("--split", metavar="NAME", help="train, validation, test (the default) or a task's own split")
     parser.add_argument("--descent-steps", type=int, metavar="T", help="descend for this many steps")
-    parser.add_argument("--rule", choices=("fixed", "backtracking", "accelerated"), help="descend by this step rule")
+    parser.add_argument(
+        "--rule", choices=("fixed", "backtracking", "accelerated", "lbfgs"), help="descend by this step rule"
+    )
     parser.add_argument("--restarts", type=int, metavar="N", help="keep the lowest energy of this many starts")
 
 

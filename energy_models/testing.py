@@ -16,8 +16,8 @@ from jaxtyping import Array, Float, PyTree
 
 from energy_models.core.activations import Partwise
 from energy_models.core.backtracking import Backtracking
-from energy_models.core.checks import assert_monotone
-from energy_models.core.compilation import call_compiled
+from energy_models.core.checks import NORM_AT_ZERO, assert_monotone
+from energy_models.core.compilation import call_compiled, equations
 from energy_models.core.descent import as_state, descend
 from energy_models.core.groups import Examples
 from energy_models.core.precision import widen
@@ -47,10 +47,13 @@ def assert_descends(
     """Descend, and fail if the energy rose, the run stalled, or the gradient is not the energy's.
 
     Takes the arguments of `em.descend`, and returns the run. The gradient is compared with finite
-    differences at the first and the last state. A flat curve passes, as from a state at rest,
+    differences at the first and the last state. A flat curve passes, as from a fixed point,
     unless `min_fall` asks that the last energy be that far below the first.
     """
     run = descend(energy, x0, steps=steps, step=step, **options)
+    first, args = Partwise.of(options.get("activation"))(as_state(x0)), options.get("args", ())
+    if np.isfinite(run.energy[..., 0]).all():  # a NaN gradient is the cause of whatever else went wrong
+        _require_finite_gradient(_summed(energy, args), first)
     assert_monotone(run)
     fall = np.min(run.energy[..., 0] - run.energy[..., -1])
     if min_fall and fall < min_fall:
@@ -59,11 +62,12 @@ def assert_descends(
     if stalled.any():
         raise AssertionError(
             f"the descent stalled after {np.asarray(run.steps_taken)[stalled].min()} steps: no step gave the "
-            "fall that the gradient promised. The gradient is wrong or NaN, the activation does not come "
-            "from a convex Lagrangian, the state sits on a kink, or the energy is too ill-conditioned."
+            "fall that the gradient promised. The gradient is wrong or NaN, the activation does not come from a convex "
+            "Lagrangian, the state sits on a kink, the energy is too ill-conditioned, or tol is below the "
+            "gradient's rounding."
         )
-    for g in (Partwise(options.get("activation"))(as_state(x0)), run.activation):
-        assert_gradient_matches(energy, g, args=options.get("args", ()))
+    for g in (first, run.activation):
+        assert_gradient_matches(energy, g, args=args)
     return run
 
 
@@ -76,16 +80,23 @@ def assert_gradient_matches(energy: Energy, g: PyTree, *, args: tuple[Any, ...] 
     fails if the central difference is off by more than 1% and by more than its own error (rounding,
     and the gap between the one-sided differences) at the h where that error is least.
     """
+    g, terms = as_state(g), _summed(energy, args)
+    _require_finite_gradient(terms, g)
+    problem = Problem(terms, g, derivatives=1)
+    _require_slopes(problem, call_compiled(lambda: problem.at(g).gradient), seed, "the gradient")
 
-    def terms(g: PyTree) -> dict[Any, Array]:  # per-token terms are summed, as with `groups`
-        value = energy(g, *args)
-        return jax.tree.map(lambda term: jnp.sum(widen(term)), value)
 
-    g = as_state(g)
-    problem = Problem(terms, g)
-    gradient = call_compiled(lambda: problem.at(g).gradient)
-    _require_finite(gradient, "the gradient is not finite; look for a norm, root or logarithm at 0")
-    _require_slopes(problem, gradient, seed, "the gradient")
+def _summed(energy: Energy, args: tuple[Any, ...]) -> Energy:
+    """The energy with each term for each token summed, as with `groups`."""
+    return lambda g: jax.tree.map(lambda term: jnp.sum(widen(term)), energy(g, *args))
+
+
+def _require_finite_gradient(terms: Energy, g: PyTree) -> None:
+    # Operation by operation: a compiler that fuses a product with a difference makes q − k tiny where it is 0.
+    gradient = jax.grad(lambda g: sum(jax.tree.leaves(terms(g))))(g)
+    _require_finite(
+        gradient, f"the gradient is not finite. {NORM_AT_ZERO} A logarithm or a division at 0 does the same."
+    )
 
 
 @jax.default_matmul_precision("highest")
@@ -163,6 +174,9 @@ def _require_slopes(problem: Problem, gradient: PyTree, seed: int, subject: str)
         return energies.reshape(moves.shape[:2]), problem.resolution(problem.x0)
 
     # A property test calls this for each example, so the program is compiled once for all of them.
+    advice = "Look for a stop_gradient or a wrong custom derivative."
+    if any(eqn.primitive.name == "sqrt" for eqn in equations(jax.make_jaxpr(problem.energy)(problem.x0).jaxpr)):
+        advice = f"{NORM_AT_ZERO} If there is none, l{advice[1:]}"
     table, resolution = (np.asarray(a, float) for a in call_compiled(measure))
     for direction, energies in zip(directions, table.T, strict=True):
         ahead, behind = np.split(energies[1:] - energies[0], 2)
@@ -177,8 +191,7 @@ def _require_slopes(problem: Problem, gradient: PyTree, seed: int, subject: str)
         if abs(claimed - measured) > error[best] + 0.01 * max(abs(claimed), abs(measured)):
             raise AssertionError(
                 f"{subject} disagrees with finite differences: along one direction it gives a slope of "
-                f"{claimed:.6g}, and the true one is {measured:.6g} ± {error[best]:.1g}. Look for a "
-                "stop_gradient or a wrong custom derivative."
+                f"{claimed:.6g}, and the true one is {measured:.6g} ± {error[best]:.1g}. {advice}"
             )
 
 
@@ -238,7 +251,7 @@ def assert_convex_gradient(activation: PyTree, like: PyTree, *, trials: int = 64
     symmetric (u·Jv = v·Ju) and positive semi-definite, as far as a 16-dimensional Krylov subspace
     shows. If the activation has a `lagrangian`, it must also be that function's gradient.
     """
-    layered = Partwise(activation)
+    layered = Partwise.of(activation)
     flat, unflatten = ravel_pytree(jax.tree.map(widen, as_state(like)))
     tolerance = float(jnp.finfo(flat.dtype).eps) ** 0.5
 

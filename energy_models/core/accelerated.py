@@ -1,41 +1,41 @@
 """Momentum under which the energy never rises."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from energy_models.core.backtracking import Backtracking, largest_step
-from energy_models.core.batching import if_any
-from energy_models.core.compilation import as_argument
+from energy_models.core.line_search import Progress, largest_step, line_search, plain_step
 from energy_models.core.problem import Point, Problem
-from energy_models.core.rules import Step
-from energy_models.core.status import Status
+from energy_models.core.rules import Step, pytree_rule
 from energy_models.core.validation import require_positive_number
 
-_CREEP = 1 / 2000  # once a limit is known, a faster growth would soon cost the momentum
+# Once a limit is known, α grows by this times the streak. Each time that it meets the limit, the momentum is lost.
+_SLOW_GROWTH = 1 / 2000
+# A descent that needs more steps than this is ill-conditioned, and needs longer streaks. So the growth slows further.
+_LONG_DESCENT, _LEAST_GROWTH = 256, 1 / 16
 
 
 class _Carry(NamedTuple):
     size: Float[Array, "*groups"]
     plain: PyTree
     """Where the last step would have led without momentum."""
-    streak: Int[Array, "*groups"]
+    streak: Float[Array, "*groups"]
     limit_met: Bool[Array, "*groups"]
-    fell: Bool[Array, "*groups"]
-    """Whether the last step was the proposal with momentum."""
+    progress: Progress
 
 
+@pytree_rule
 @dataclass(frozen=True, eq=False)
 class Accelerated:
     """A step rule with Nesterov's momentum, under which the energy never rises. After k successes in a row,
 
         y' = x − α ∂E/∂g,    x' = y' + k / (k + 1) · (y' − y)
 
-    If x' would not lower the energy, the momentum is dropped and `Backtracking` takes the step, from
-    α/2. α doubles until the first such failure, and creeps up afterwards. A successful step costs one
+    If x' would not lower the energy, the momentum is dropped and the search of `Backtracking` takes the step, from
+    α/2. α doubles until the first such failure, and grows slowly afterwards. A successful step costs one
     evaluation, which the next step reuses.
 
     Under a layer norm without `decay`, a momentum step keeps each token's mean and spread, which leaves g
@@ -44,14 +44,20 @@ class Accelerated:
     Args:
         initial: The first size to try.
         max_step: The largest size, as in `Backtracking`.
+
+    Examples:
+        >>> energy = lambda g: 1000 + jnp.sum(jnp.array([1.0, 100.0]) * (g - 2) ** 2)
+        >>> run = em.descend(energy, jnp.zeros(2), steps=500, step=em.Accelerated(), tol=1e-4)
+        >>> print(run.state.round(3), em.Status(run.status).name)
+        [2. 2.] CONVERGED
     """
 
     initial: Float[ArrayLike, ""] = 1.0
     _: KW_ONLY
     max_step: Float[ArrayLike, ""] | None = None
-    promises_descent = True
-    looks_ahead = True
-    searches = True
+    promises_descent: ClassVar[bool] = True
+    looks_ahead: ClassVar[bool] = True
+    searches: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_positive_number("Accelerated's initial step", self.initial)
@@ -59,55 +65,34 @@ class Accelerated:
             require_positive_number("Accelerated's max_step", self.max_step)
 
     def init(self, problem: Problem, x: PyTree) -> _Carry:
-        zeros = jnp.zeros(problem.examples.shape, jnp.int32)
-        return _Carry(jnp.full(zeros.shape, as_argument(self.initial), problem.dtype), x, zeros, zeros > 0, zeros > 0)
+        zero = problem.zeros()
+        return _Carry(zero + jnp.asarray(self.initial, zero.dtype), x, zero, zero > 0, Progress.start(problem, x))
 
     def step(self, problem: Problem, point: Point, carry: _Carry, t: Array, key: PRNGKeyArray | None) -> Step:
-        examples, size = problem.examples, jnp.minimum(carry.size, largest_step(problem, point, self.max_step))
-        streak = carry.streak.astype(size.dtype)
-        momentum = streak / (streak + 1)
-        x, plain = _propose(problem, point, carry.plain, size, momentum)
-        proposal = problem.at(x)
-        fell = (proposal.energy < point.energy) & jnp.isfinite(proposal.energy) & examples.finite(proposal.x)
-        # The loop shows a stopped example no slope, and it must not call its whole batch to a search.
-        failed = ~fell & ~(examples.largest(point.gradient) == 0)
+        constant, start, known, max_step = jax.lax.stop_gradient((problem, point, carry, self.max_step))
+        top = largest_step(constant, start, max_step)
+        size, momentum = jnp.minimum(known.size, top), known.streak / (known.streak + 1)
+        proposal, plain = with_momentum(problem, point, carry.plain, size, momentum)
+        found = line_search(constant, start, size, top, known.progress, t, jax.lax.stop_gradient(proposal))
 
-        def search() -> tuple[Point, Array, Array, Array]:
-            slope = examples.select(failed, point.gradient, jax.tree.map(jnp.zeros_like, point.gradient))
-            step = Backtracking(max_step=self.max_step).step(problem, point._replace(gradient=slope), size / 2, t, key)
-            found = problem.at(step.x)
-            # The value that the search accepted, with the derivative of this evaluation.
-            found = found._replace(
-                energy=jnp.asarray(step.energy) + (found.energy - jax.lax.stop_gradient(found.energy))
-            )
-            return found, jnp.asarray(step.size), jnp.int32(step.status), step.evaluations + 1  # type: ignore[return-value]
-
-        at_rest = (point, jnp.zeros_like(size), jnp.full_like(carry.streak, Status.CONVERGED), 0 * carry.streak)
-        found, found_size, status, evaluations = if_any(failed, search, at_rest)
-
-        reached, size = problem.choose(fell, proposal, found), jnp.where(fell, size, found_size)
-        after = _Carry(
-            size=jnp.where(fell & ~carry.limit_met, 2, 1 + _CREEP * streak) * size,
-            plain=examples.select(fell, plain, reached.x),
-            streak=jnp.where(fell, carry.streak + 1, 1),
-            limit_met=carry.limit_met | ~fell,
-            fell=fell,
-        )
-        status, evaluations = jnp.where(fell, Status.STEP_LIMIT, status), 1 + jnp.where(failed, evaluations, 0)
-        return Step(reached.x, size, after, status, None, evaluations, reached, jnp.where(fell, momentum, 0))
-
-    def replay(self, problem: Problem, point: Point, carry: _Carry, step: Step) -> tuple[PyTree, _Carry]:
-        proposed = _propose(problem, point, carry.plain, step.size, step.momentum)
-        searched, _ = Backtracking().replay(problem, point, carry.size, step)
-        x, plain = problem.examples.select(step.carry.fell, proposed, (searched, searched))
-        return x, step.carry._replace(plain=plain)
+        fell, searched = found.trials == 1, plain_step(problem, point, found.size)
+        x, plain = problem.examples.select(fell, (proposal, plain), (searched, searched))
+        slowing = jnp.clip((_LONG_DESCENT / jnp.asarray(t + 1, size.dtype)) ** 2, _LEAST_GROWTH, 1)
+        growth = jnp.where(fell & ~known.limit_met, 2, 1 + _SLOW_GROWTH * slowing * known.streak)
+        growth = jnp.where(found.crossing, 4, growth)  # twice the size of the proposal
+        size = jnp.where(found.size > 0, growth * found.size, size)
+        after = _Carry(size, plain, jnp.where(fell, known.streak + 1, 1), known.limit_met | ~fell, found.progress)
+        step = Step(x, found.size, after, found.status, found.point.energy, found.trials, found.point)
+        return step._replace(momentum=jnp.where(fell, momentum, 0), plain=plain, rescaled=fell)
 
 
-def _propose(problem: Problem, point: Point, previous: PyTree, size: Any, momentum: Any) -> tuple[PyTree, PyTree]:
-    """x' and y' of the formula."""
+def with_momentum(problem: Problem, point: Point, previous: PyTree, size: Any, momentum: Any) -> tuple[PyTree, PyTree]:
+    """x' and y' of the formula of `Accelerated`, where `previous` is y."""
+    plain = rescaled(problem, problem.move(point, size), point.x)
+    x = problem.examples.add(plain, momentum, jax.tree.map(jnp.subtract, plain, previous))
+    return rescaled(problem, x, point.x), plain
 
-    def level(x: PyTree) -> PyTree:
-        return problem.keep_clamped(x if problem.decay else problem.activation.rescale(x, point.x), point.x)
 
-    plain = level(problem.move(point, size))
-    return level(problem.examples.add(plain, momentum, jax.tree.map(jnp.subtract, plain, previous))), plain
+def rescaled(problem: Problem, x: PyTree, like: PyTree) -> PyTree:
+    """`x`, with the clamped entries of `like` and, under a layer norm without decay, its tokens' mean and spread."""
+    return problem.keep_clamped(x if problem.decay else problem.activation.rescale(x, like), like)

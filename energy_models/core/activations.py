@@ -1,17 +1,20 @@
 """Activations g = ∇L(x) of convex Lagrangians L."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from energy_models.core.compilation import as_argument
+from energy_models.core.compilation import Program, as_argument, as_program
 from energy_models.core.precision import promoted, widen
 from energy_models.core.validation import require_positive_number
+
+_WIDEST_NETWORK = 16
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,61 @@ jax.tree_util.register_pytree_node(LayerNorm, lambda n: ((n.gamma, n.delta, n.ep
 jax.tree_util.register_static(Lagrangian)
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Simplex:
+    """The nearest point whose last axis is non-negative and sums to 1, which is known as sparsemax.
+
+        g = relu(x − τ),    τ = max_k (sum of the k largest entries − 1) / k,    L = ⟨g, x⟩ − ½‖g‖²
+
+    Each step starts from g rather than from x, which makes the descent a projected gradient descent:
+    g ← project(g − step · ∂E/∂g). Otherwise x would sum all past gradients, and an entry that had reached 0 would
+    be slow to return. Each array of a pytree is projected by itself.
+
+    Examples:
+        >>> print(em.Simplex()(jnp.array([1.0, 0.5, -1.0])))
+        [0.75 0.25 0.  ]
+    """
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return jax.tree.map(_project, x)
+
+    def lagrangian(self, x: PyTree) -> PyTree:
+        """L of each row: shape (...,) for `x` of shape (..., K)."""
+        return jax.tree.map(lambda x, g: jnp.sum(g * (x - g / 2), -1), x, self(x))
+
+
+@jax.custom_jvp
+def _project(x: Float[Array, "... K"]) -> Float[Array, "... K"]:
+    if np.ndim(x) == 0:
+        raise ValueError("Simplex needs x of shape (..., K), got a scalar")
+    width = x.shape[-1]
+    if width > _WIDEST_NETWORK:
+        counts = jax.lax.broadcasted_iota(x.dtype, x.shape, x.ndim - 1) + 1
+        threshold = jnp.max((jnp.cumsum(jnp.sort(x, descending=True), -1) - 1) / counts, -1)
+        return jnp.maximum(x - threshold[..., None], 0)
+    # An odd-even sorting network fuses into one loop over the rows, which `jnp.sort` does not.
+    columns = list(jnp.unstack(x, axis=-1))
+    for turn in range(width):
+        for i in range(turn % 2, width - 1, 2):
+            columns[i : i + 2] = jnp.maximum(*columns[i : i + 2]), jnp.minimum(*columns[i : i + 2])
+    total, thresholds = jnp.full_like(columns[0], -1), []
+    for count, column in enumerate(columns, 1):
+        total += column
+        thresholds.append(total / count)
+    return jnp.maximum(x - functools.reduce(jnp.maximum, thresholds)[..., None], 0)
+
+
+@_project.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    g = _project(*primals)
+    support = (g > 0).astype(g.dtype)
+    change = support * tangents[0]
+    return g, change - support * change.sum(-1, keepdims=True) / support.sum(-1, keepdims=True)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
 class Identity:
     """g = x, from L = ½‖x‖²: plain gradient descent."""
 
@@ -139,48 +197,112 @@ class Identity:
         return jax.tree.map(lambda leaf: widen(leaf) ** 2 / 2, x)
 
 
-class Partwise:
-    """One activation for each part of a state, given as a pytree prefix in which None is the identity."""
-
-    def __init__(self, activations: PyTree) -> None:
-        self._structure: Any
-        parts, self._structure = jax.tree.flatten(activations, is_leaf=lambda a: a is None or callable(a))
-        self.parts = [Identity() if part is None else part for part in parts]
-        if not all(callable(part) and not isinstance(part, type) for part in self.parts):
-            raise TypeError(
-                f"activation must be em.LayerNorm(...), em.Lagrangian(fn), or a pytree of them, got {activations!r}"
-            )
-        self.has_lagrangian = all(hasattr(part, "lagrangian") for part in self.parts)
-        self.is_identity = all(isinstance(part, Identity) for part in self.parts)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _TracedActivation:
+    call: Program
+    lagrangian: Program | None
 
     def __call__(self, x: PyTree) -> PyTree:
-        return self._structure.unflatten([part(layer) for part, layer in self._pairs(x)])
+        return self.call(x)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Partwise:
+    """One activation for each part of a state."""
+
+    parts: list[Any]
+    structure: Any = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, activations: PyTree) -> Self:
+        """From a pytree prefix of the state, in which None is the identity."""
+        parts, structure = jax.tree.flatten(activations, is_leaf=lambda a: a is None or callable(a))
+        for part in parts:
+            if part is not None and (not callable(part) or isinstance(part, type)):
+                raise TypeError(
+                    f"activation must be em.LayerNorm(...), em.Lagrangian(fn), or a pytree of them, got {activations!r}"
+                )
+            if getattr(part, "__annotations__", {}).get("return") is Lagrangian:
+                name = part.__name__
+                raise TypeError(f"{name} is a function that makes an activation, so call it: activation={name}()")
+        return cls([Identity() if part is None else part for part in parts], structure)
+
+    def traced(self, x: PyTree, derivatives: int) -> Self:
+        """The same, with each part that is not built in replaced by its trace at `x`. The result is a pytree."""
+
+        def traced(part: Any, layer: PyTree) -> Any:
+            if type(part) in (Identity, LayerNorm, Simplex):
+                return part
+            call = as_program(part, layer, derivatives=derivatives)[0]
+            return _TracedActivation(call, as_program(part.lagrangian, layer)[0] if _has_lagrangian(part) else None)
+
+        return type(self)([traced(*pair) for pair in zip(self.parts, self._layers(x), strict=True)], self.structure)
+
+    @property
+    def has_lagrangian(self) -> bool:
+        return all(map(_has_lagrangian, self.parts))
+
+    @property
+    def is_identity(self) -> bool:
+        return all(isinstance(part, Identity) for part in self.parts)
+
+    @property
+    def can_saturate(self) -> bool:
+        """Whether g may stay as it is while x moves, and respond only further on."""
+        return not all(isinstance(part, Identity | LayerNorm) for part in self.parts)
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return self.structure.unflatten([part(layer) for part, layer in zip(self.parts, self._layers(x), strict=True)])
 
     def lagrangian(self, x: PyTree) -> PyTree:
-        return [part.lagrangian(layer) for part, layer in self._pairs(x)]
+        return [part.lagrangian(layer) for part, layer in zip(self.parts, self._layers(x), strict=True)]
 
     def tangent(self, x: PyTree, v: PyTree) -> PyTree:
         """`v` without the directions that a layer norm ignores at `x`."""
-        return self._where_normalised(LayerNorm.tangent, x, v, otherwise=v)
+        return self._under(LayerNorm, LayerNorm.tangent, x, v, otherwise=v)
+
+    def slope(self, x: PyTree, g: PyTree, gradient: PyTree) -> PyTree:
+        """∂E/∂g without its part across a sphere or a simplex, which does not vanish at a minimum and adds rounding."""
+
+        def centred(_: Simplex, g: PyTree, gradient: PyTree) -> PyTree:
+            return jax.tree.map(lambda g, slope: slope - jnp.sum(g * slope, -1, keepdims=True), g, gradient)
+
+        return self._under(Simplex, centred, g, gradient, otherwise=self.tangent(x, gradient))
+
+    def origin(self, x: PyTree, g: PyTree) -> PyTree:
+        """The state from which a step starts: `x`, or on a simplex `g`."""
+        return self._under(Simplex, lambda _, g: g, g, otherwise=x)
+
+    def saturating(self, v: PyTree) -> PyTree:
+        """`v`, with 0 in the parts in which a unit cannot stay saturated against a force."""
+        return self._under((Identity, LayerNorm, Simplex), lambda _, v: jax.tree.map(jnp.zeros_like, v), v, otherwise=v)
 
     def rescale(self, x: PyTree, like: PyTree) -> PyTree:
         """`x`, with the tokens under a layer norm at the mean and spread of those of `like`."""
-        return self._where_normalised(LayerNorm.rescale, x, like, otherwise=x)
+        return self._under(LayerNorm, LayerNorm.rescale, x, like, otherwise=x)
 
     def limit(self, x: PyTree, like: PyTree) -> PyTree:
         """`x`, with the tokens under a layer norm at most a million times as long as those of `like`."""
-        return self._where_normalised(LayerNorm.limit, x, like, otherwise=x)
+        return self._under(LayerNorm, LayerNorm.limit, x, like, otherwise=x)
 
-    def _where_normalised(self, method: Callable[..., PyTree], *states: PyTree, otherwise: PyTree) -> PyTree:
-        layers = zip(self.parts, *map(self._structure.flatten_up_to, (otherwise, *states)), strict=True)
-        return self._structure.unflatten(
-            [method(part, *given) if isinstance(part, LayerNorm) else kept for part, kept, *given in layers]
+    def _under(self, kind: Any, method: Callable[..., PyTree], *states: PyTree, otherwise: PyTree) -> PyTree:
+        if not any(isinstance(part, kind) for part in self.parts):
+            return otherwise
+        layers = zip(self.parts, *map(self._layers, (otherwise, *states)), strict=True)
+        return self.structure.unflatten(
+            [method(part, *given) if isinstance(part, kind) else kept for part, kept, *given in layers]
         )
 
-    def _pairs(self, x: PyTree) -> list[tuple[Any, PyTree]]:
+    def _layers(self, x: PyTree) -> list[PyTree]:
         try:
-            return list(zip(self.parts, self._structure.flatten_up_to(x), strict=True))
+            return self.structure.flatten_up_to(x)
         except (TypeError, ValueError):
             raise ValueError(
-                f"activation must be a prefix of the state {jax.tree.structure(x)}, got {self._structure}"
+                f"activation must be a prefix of the state {jax.tree.structure(x)}, got {self.structure}"
             ) from None
+
+
+def _has_lagrangian(part: Any) -> bool:
+    return getattr(part, "lagrangian", None) is not None

@@ -13,6 +13,9 @@ from energy_models.core.problem import Point, Problem
 from energy_models.core.rules import Step
 from energy_models.core.validation import concrete, require_positive, require_positive_number, require_shape
 
+_LONGEST_EXTRAPOLATION = 3.0
+"""The largest ratio of a step in ln σ to the distance from the level of the earlier D."""
+
 
 @dataclass(frozen=True, eq=False)
 class Annealed:
@@ -24,8 +27,9 @@ class Annealed:
         D = x − σ² ∇ₓE,    x ← D̂ + r^(1 + noise) · (x − D̂) + σ′ √(1 − r^(2 · noise)) · η
 
     D is the mean of the clean x (Tweedie's formula). D̂ extrapolates the last two D to the middle of the step in
-    ln σ, which makes the rule of second order at one evaluation a step. At the last level a step is x ← D, so
-    `steps=len(levels)` ends with a clean sample, and further steps climb to a mode.
+    ln σ, which makes the rule of second order at one evaluation a step. A D from a level that is very near
+    would mostly extrapolate noise, so an earlier one takes its place. At the last level a step is x ← D, so the descent
+    ends with a clean sample. It must have one step for each level.
 
     The curve shows each state's energy at its own level, so it is not promised to descend.
 
@@ -60,6 +64,14 @@ class Annealed:
         if not count or (known is not None and (np.diff(known) >= 0).any()):
             raise ValueError(f"Annealed needs at least one level, and each below the one before, got {known}")
 
+    def require_steps(self, steps: int) -> None:
+        """Refuse a descent that would stop at a noisy level, or go on from its sample to a mode."""
+        if steps != (count := len(self.levels)):  # type: ignore[arg-type]
+            raise ValueError(
+                f"Annealed takes one step for each level, but it has {count} levels and steps is {steps}. "
+                f"Pass steps={count}, or give it {steps} levels."
+            )
+
     def init(self, problem: Problem, x: PyTree) -> tuple[PyTree, Array]:
         if not (isinstance(x, tuple | list) and len(x) == 2 and getattr(x[1], "shape", None) == ()):
             raise ValueError("Annealed's state is the pair (x, sigma), with one number for sigma, such as levels[0]")
@@ -71,7 +83,8 @@ class Annealed:
         is_last = t + 1 >= len(levels)
         level = jnp.minimum(levels[jnp.minimum(t + 1, len(levels) - 1)], sigma)
         stride = jnp.log(sigma / level)
-        ahead = jnp.where(is_last | (last_stride == 0), 0, stride / (2 * jnp.where(last_stride == 0, 1, last_stride)))
+        extrapolates = ~is_last & (last_stride > 0) & (stride <= _LONGEST_EXTRAPOLATION * last_stride)
+        ahead = jnp.where(extrapolates, stride / (2 * jnp.where(extrapolates, last_stride, 1)), 0)
         kept = jnp.where(is_last, 0, jnp.exp(-(1 + noise) * stride))
 
         def towards_clean(x: Array, clean: Array, last: Array) -> Array:
@@ -84,4 +97,7 @@ class Annealed:
             fresh = jnp.where(is_last, 0, level * jnp.sqrt(-jnp.expm1(-2 * noise * stride)))
             x = problem.examples.add(x, fresh, standard_normal(x, require_key("Annealed", key)))
         state = jax.tree.unflatten(jax.tree.structure(point.x), jax.tree.leaves((x, level)))
-        return Step(state, (1 - kept) * sigma**2, (clean, stride))
+        # While this stride is short beside the one before it, the earlier D remains the better one to extrapolate from.
+        holds = _LONGEST_EXTRAPOLATION * stride < last_stride
+        carry = jax.tree.map(lambda a, b: jnp.where(holds, a, b), (last_clean, last_stride + stride), (clean, stride))
+        return Step(state, (1 - kept) * sigma**2, carry)

@@ -13,6 +13,11 @@ from energy_models.core.problem import ROUNDING_MARGIN
 from energy_models.core.result import Descent, Monotonicity
 from energy_models.core.validation import require_positive
 
+NORM_AT_ZERO = (
+    "Look for a norm or a root at 0, such as ‖q − k‖ where a query equals a key: its gradient is NaN there, and far "
+    "too large nearby. Use the squared norm, or sqrt(sum(d**2) + 1e-6)."
+)
+
 
 class EnergyRose(AssertionError):
     """An energy rose by more than rounding explains, or stopped being finite."""
@@ -114,14 +119,19 @@ def _explain(run: Any, example: tuple[int, ...], t: int) -> str:
     terms = {name: curve(term) for name, term in run.terms.items()} if isinstance(run, Descent) else {}
     end = min(t + 1, len(energy) - 1)
     before, after = energy[t], energy[end]
-    if not (np.isfinite([before, after]).all() and after > before):
-        culprits = [repr(name) for name, term in terms.items() if not np.isfinite(term[[t, end]]).all()]
-        subject = "the state" if np.isfinite([before, after]).all() else "the energy"
-        where = f" in term {', '.join(culprits)}" if culprits else ""
+    if not np.isfinite(energy[0]):
         return (
-            f"{subject} is not finite at step {t} → {t + 1}{where} (E: {before:.7g} → {after:.7g}). "
-            "Try a smaller step or step=em.Backtracking(...), and look for a log, root or division at 0."
+            f"the energy is not finite at the start{_not_finite(terms, 0)} (E: {energy[0]:.7g}), so no step is at "
+            "fault. Look for NaN in x0, the weights and the data, and for a log, root or division outside its domain."
         )
+    if not (np.isfinite([before, after]).all() and after > before):
+        subject = "the state" if np.isfinite([before, after]).all() else "the energy"
+        message = (
+            f"{subject} is not finite at step {t} → {t + 1}{_not_finite(terms, end)} (E: {before:.7g} → {after:.7g})."
+        )
+        if isinstance(run, Descent) and all(np.isnan(term[end]) for term in terms.values()) and t == 0:
+            return f"{message} Unless the step is far too large, the gradient at the start is NaN. {NORM_AT_ZERO}"
+        return f"{message} Try a smaller step or step=em.Backtracking(...), and look for a log, root or division at 0."
 
     lowest = int(np.argmin(energy[:end]))
     message = f"the energy rose by {after - before:.4g} at step {t} → {end}, from {before:.7g} to {after:.7g}"
@@ -139,3 +149,8 @@ def _explain(run: Any, example: tuple[int, ...], t: int) -> str:
         f"{message}. Try a smaller step, or step=em.Backtracking(...), which never rises. If small steps rise too, "
         "check that the activation comes from a convex Lagrangian (a layer norm's gain must be positive)."
     )
+
+
+def _not_finite(terms: dict[str, np.ndarray], t: int) -> str:
+    names = [repr(name) for name, term in terms.items() if not np.isfinite(term[t])]
+    return f" in term {', '.join(names)}" if names else ""

@@ -1,15 +1,17 @@
-"""Compile a closure once for each distinct program, however often the closure is rebuilt.
+"""Compile once for each distinct program, however often its closures are rebuilt.
 
-`jax.jit` caches on a function's identity. In a notebook that recompiles for each fresh lambda and,
-worse, keeps stale weights after a global is rebound. Here every call is traced, the arrays that it
-closes over become arguments, and the compiled code is looked up by what was traced.
+`jax.jit` caches on a function's identity. In a notebook that compiles again for each fresh lambda and, worse, keeps
+stale weights after a global is rebound. Here a user's function is traced at every call, the arrays and numbers that it
+closes over become arguments, and compiled code is looked up by what was traced.
 """
 
 import functools
 import hashlib
+import re
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,30 +19,15 @@ import numpy as np
 from jax.extend import core
 
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CUSTOM_RULES = {
     "custom_jvp_call": ("jvp_jaxpr_fun",),
     "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
     "custom_vmap_call": ("rule",),
 }
-
-
-def call_compiled(fn: Callable[[], Result]) -> Result:
-    """Return `fn()`, compiled. Works under `jit`, `vmap` and `grad` too."""
-    traced, shapes = jax.make_jaxpr(lambda: fn(), return_shape=True)()
-    if all(map(_is_plain, traced.consts)):
-        flat = _compile(_Program(_fingerprint(traced.jaxpr), traced.jaxpr))(traced.consts)
-    else:  # An outer `jit` compiles it anyway, and an outer `grad` must see this trace's own derivative rules.
-        flat = jax.core.eval_jaxpr(traced.jaxpr, traced.consts)
-    return jax.tree.unflatten(jax.tree.structure(shapes), flat)
-
-
-def as_argument(value: Any) -> Any:
-    """A float as an array, so that another value does not make another program."""
-    if isinstance(value, float | np.floating):
-        with jax.ensure_compile_time_eval():  # still a known value, for the energy's own checks
-            return jnp.asarray(float(value))
-    return value
+# The derivative rules of JAX's own functions, such as relu, close over nothing.
+_BUILT_INTO_JAX = re.compile(r"jax[/\\]_src[/\\](nn|numpy|scipy|lax[/\\]other)")
 
 
 @jax.tree_util.register_dataclass
@@ -57,17 +44,90 @@ class Traced:
 
 
 def trace(fn: Callable[..., Result], *args: Any) -> tuple[Traced, Result]:
-    """One trace of `fn`, and its result's shapes.
-
-    Unlike `jax.jit`, it leaves the arrays that `fn` closes over for `call_compiled` to find.
-    """
+    """One trace of `fn`, and its result's shapes."""
     traced, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
     return Traced(list(traced.consts), traced.jaxpr, jax.tree.structure(shapes)), shapes
 
 
+class _Code:
+    """A jaxpr that equals any other that computes the same thing."""
+
+    def __init__(self, jaxpr: core.Jaxpr, rules: Hashable = None) -> None:
+        self.jaxpr, self._key = jaxpr, (_fingerprint(jaxpr), rules)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Code) and self._key == other._key
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A trace as a pytree whose leaves are its arrays and floats. Equal code gives an equal pytree structure."""
+
+    consts: list[Any]
+    numbers: list[Any]
+    code: _Code = field(metadata={"static": True})
+    structure: Any = field(metadata={"static": True})
+
+    def __call__(self, *args: Any) -> Any:
+        inputs = [*self.numbers, *jax.tree.leaves(args)]
+        return self.structure.unflatten(jax.core.eval_jaxpr(self.code.jaxpr, self.consts, *inputs))
+
+
+def as_program(fn: Callable[..., Result], *args: Any, derivatives: int = 0) -> tuple[Program, Result]:
+    """One trace of `fn`, and its result's shapes.
+
+    A custom derivative rule is a Python closure, which a trace does not show. So code that has one is also told apart
+    by as many of its `derivatives` as will be taken. Under `jit` or `grad` any may be, and it equals no other code.
+    """
+    traced, shapes = trace(fn, *args)
+    jaxpr, numbers = _without_numbers(traced.jaxpr)
+    program = Program(traced.consts, numbers, _Code(jaxpr), traced.structure)
+    if any(map(_has_custom_rule, equations(jaxpr))):
+        rules = _derivatives(program, args, derivatives) if runs_at_once() else object()
+        program = Program(traced.consts, numbers, _Code(jaxpr, rules), traced.structure)
+    return program, shapes
+
+
+def shared(fn: Function) -> Function:
+    """`jax.jit` for a function of pytrees that hold `Program`s: it is traced and compiled once for equal code."""
+
+    @functools.wraps(fn)
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        return _jitted(fn, structure)(*leaves)
+
+    return cast(Function, call)
+
+
+def call_compiled(fn: Callable[[], Result]) -> Result:
+    """Return `fn()`, compiled. An outer `jit` compiles it anyway, and an outer `grad` needs its own custom rules."""
+    return _call(as_program(fn)[0]) if runs_at_once() else fn()
+
+
 def call_as_constant(fn: Callable[[], Result]) -> Result:
     """`stop_gradient(fn())`, but stopped at what `fn` closes over, so that no derivative enters it at all."""
-    return jax.lax.stop_gradient(trace(fn)[0])()
+    return _call(jax.lax.stop_gradient(as_program(fn)[0]))
+
+
+def runs_at_once() -> bool:
+    """Whether JAX executes operations as they are called, and differentiates none: at most `vmap` is in force."""
+    current = core.find_top_trace(())
+    while type(current).__name__ == "BatchTrace":
+        current = current.parent_trace
+    return type(current).__name__ == "EvalTrace"
+
+
+def as_argument(value: Any) -> Any:
+    """A float as an array, so that another value does not make another program even inside a loop or a `jit`."""
+    if isinstance(value, float | np.floating):
+        with jax.ensure_compile_time_eval():  # still a known value, for the energy's own checks
+            return jnp.asarray(float(value))
+    return value
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
@@ -77,25 +137,60 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield from equations(inner)
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether a value is concrete, or only batched by `vmap`."""
-    while type(value).__name__ == "BatchTracer":
-        value = value.val
-    return not isinstance(value, jax.core.Tracer)
+@shared
+def _call(program: Program) -> Any:
+    return program()
 
 
-@dataclass(frozen=True)
-class _Program:
-    fingerprint: Hashable
-    jaxpr: core.Jaxpr = field(compare=False)
+@functools.lru_cache(maxsize=256)  # unlike JAX's own caches, this one frees old code
+def _jitted(fn: Callable[..., Any], structure: Any) -> Callable[..., Any]:
+    def flat(*leaves: Any) -> Any:
+        return fn(*structure.unflatten(leaves))
+
+    flat.__name__ = fn.__name__.strip("_")
+    return jax.jit(flat)
 
 
-@functools.lru_cache(maxsize=128)
-def _compile(program: _Program) -> Callable[[list[Any]], list[Any]]:
-    def descent(consts: list[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(program.jaxpr, consts)
+def _without_numbers(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
+    """The jaxpr with a leading input in place of each literal float, and those floats."""
+    numbers = {}
 
-    return jax.jit(descent)
+    def lifted(var: Any) -> Any:
+        if not (isinstance(var, core.Literal) and jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.floating)):
+            return var
+        numbers[new := core.Var(var.aval)] = var.val
+        return new
+
+    eqns = [eqn.replace(invars=list(map(lifted, eqn.invars))) for eqn in jaxpr.eqns]
+    outvars = list(map(lifted, jaxpr.outvars))
+    return jaxpr.replace(invars=[*numbers, *jaxpr.invars], outvars=outvars, eqns=eqns), list(numbers.values())
+
+
+def _has_custom_rule(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+        return False
+    return not _BUILT_INTO_JAX.search(eqn.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
+
+
+def _derivatives(program: Program, args: tuple[Any, ...], count: int) -> Hashable:
+    """A fingerprint of the program's highest derivative that exists, up to the `count`-th."""
+
+    def derivative(order: int, program: Program, *args: Any) -> Any:
+        if order == 0:
+            return program(*args)
+        value, pullback = jax.vjp(functools.partial(derivative, order - 1, program), *args)
+        return value, pullback(value)
+
+    for order in range(count, 0, -1):
+        try:
+            traced = jax.make_jaxpr(functools.partial(derivative, order))(program, *args)
+        except (ValueError, NotImplementedError):  # as with a callback
+            continue
+        return _Code(traced.jaxpr, tuple(map(_constant, traced.consts)))
+    return None
+
+
+_FINGERPRINTS: weakref.WeakKeyDictionary[core.Jaxpr, Hashable] = weakref.WeakKeyDictionary()
 
 
 def _fingerprint(jaxpr: core.Jaxpr) -> Hashable:
@@ -121,16 +216,34 @@ def _fingerprint(jaxpr: core.Jaxpr) -> Hashable:
         return value
 
     def equation(eqn: core.JaxprEqn) -> Hashable:
-        # Each trace wraps custom rules anew. Where the descent used one, its work is in the program.
-        ignored = _CUSTOM_RULES.get(eqn.primitive.name, ())
+        ignored = _CUSTOM_RULES.get(eqn.primitive.name, ())  # each trace wraps them anew; see `as_program`
         params = tuple((name, parameter(value)) for name, value in eqn.params.items() if name not in ignored)
         return eqn.primitive, params, tuple(map(variable, [*eqn.invars, *eqn.outvars]))
 
-    inputs = tuple(map(variable, [*jaxpr.constvars, *jaxpr.invars]))
-    return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(variable, jaxpr.outvars))
+    if jaxpr not in _FINGERPRINTS:
+        inputs = tuple(map(variable, [*jaxpr.constvars, *jaxpr.invars]))
+        _FINGERPRINTS[jaxpr] = inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(variable, jaxpr.outvars))
+    return _FINGERPRINTS[jaxpr]
 
 
 def _constant(value: Any) -> Hashable:
-    if isinstance(value, jax.Array):
-        return id(value)  # immutable, and the cached program keeps it alive
+    if isinstance(value, jax.core.Tracer) or (isinstance(value, jax.Array) and not _is_small(value)):
+        return _Identical(value)
     return hashlib.blake2b(np.asarray(value).tobytes(), digest_size=16).digest()
+
+
+def _is_small(value: jax.Array) -> bool:
+    return value.size <= 64 and value.is_fully_addressable and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
+
+
+@dataclass(frozen=True, eq=False)
+class _Identical:
+    """An immutable value that is compared by its identity, and kept alive so that no other can take that."""
+
+    value: Any
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identical) and self.value is other.value

@@ -4,58 +4,75 @@ The functions passed here are traced late, so they must get every array through 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import PyTree
+
+from energy_models.core.batching import batched_as
 
 Value = TypeVar("Value")
 
 
+class Varied(NamedTuple):
+    """A pytree, with the tangents of those of its leaves that are being differentiated."""
+
+    leaves: list[Any]
+    structure: Any
+    tangents: dict[int, Any]
+
+    @property
+    def value(self) -> Any:
+        return self.structure.unflatten(self.leaves)
+
+    def jvp(self, fn: Callable[..., Any], *pairs: tuple[PyTree, PyTree]) -> tuple[Any, Any]:
+        """`fn(value, *others)` and its tangent, where `pairs` has each of the others with its own tangent."""
+
+        def of_varied(varied: dict[int, Any], *others: PyTree) -> Any:
+            return fn(self.structure.unflatten([varied.get(i, leaf) for i, leaf in enumerate(self.leaves)]), *others)
+
+        own = {i: self.leaves[i] for i in self.tangents}, self.tangents
+        return jax.jvp(of_varied, *zip(own, *pairs, strict=True))
+
+
+def _with_rule(fn: Callable[[Any], Value], rule: Callable[[Callable[[], Value], Varied], Any], inputs: PyTree) -> Value:
+    """`fn(inputs)`, with the custom JVP `rule(call_fn, varied_inputs)`.
+
+    JAX needs a function and its rule to give the same results a batch axis under `vmap`, so all of them get one.
+    """
+    leaves, structure = jax.tree.flatten(inputs)
+
+    @jax.custom_jvp
+    def call(leaves: list[Any]) -> Value:
+        return batched_as(leaves, fn(structure.unflatten(leaves)))
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        changes = {i: change for i, change in enumerate(tangents[0]) if not isinstance(change, SymbolicZero)}
+        value, tangent = rule(lambda: call(*primals), Varied(primals[0], structure, changes))
+        return batched_as(primals, value), tangent
+
+    call.defjvp(jvp, symbolic_zeros=True)
+    return call(leaves)
+
+
+def if_differentiated(differentiable: Callable[..., Value], plain: Callable[..., Value], *inputs: PyTree) -> Value:
+    """`differentiable(*inputs)` if any input is being differentiated, and else `plain(*inputs)`, which costs less."""
+    return _with_rule(lambda inputs: plain(*inputs), lambda _, varied: varied.jvp(lambda a: differentiable(*a)), inputs)
+
+
+def with_tangent(value: Value, tangent: Callable[[Value, Varied], Value], inputs: PyTree) -> Value:
+    """The constant `value`, with the derivative `tangent(value, varied_inputs)`, which may be differentiated again."""
+    value = jax.lax.stop_gradient(value)
+    count, structure = len(jax.tree.leaves(value)), jax.tree.structure(inputs)
+
+    def rule(call: Callable[[], Value], varied: Varied) -> Any:
+        tangents = {i - count: change for i, change in varied.tangents.items() if i >= count}
+        return (value := call()), tangent(value, Varied(varied.leaves[count:], structure, tangents))
+
+    return _with_rule(lambda both: both[0], rule, (value, inputs))
+
+
 def with_derivative(value: Value, surrogate: Callable[..., PyTree], *inputs: PyTree) -> Value:
-    """`value`, with the derivatives of `surrogate(*inputs)`, which is not evaluated otherwise."""
-    leaves, structure = _flatten(inputs)
-
-    @jax.custom_jvp
-    def attach(value: Value, leaves: list[Any]) -> Value:
-        return value
-
-    def derivative(primals: Any, tangents: Any) -> Any:
-        value, leaves = primals
-        changes = {i: change for i, change in enumerate(tangents[1]) if not isinstance(change, SymbolicZero)}
-
-        def of_changing(changing: dict[int, Any]) -> Any:
-            return surrogate(*structure.unflatten([changing.get(i, leaf) for i, leaf in enumerate(leaves)]))
-
-        return attach(value, leaves), jax.jvp(of_changing, ({i: leaves[i] for i in changes},), (changes,))[1]
-
-    attach.defjvp(derivative, symbolic_zeros=True)
-    return attach(jax.lax.stop_gradient(value), leaves)
-
-
-def if_differentiated(fn: Callable[..., Value], otherwise: Value, *inputs: PyTree) -> Value:
-    """The constant `fn(*inputs)` if any input is being differentiated, and else `otherwise`, at no cost."""
-    leaves, structure = _flatten(inputs)
-
-    @jax.custom_jvp
-    def choose(otherwise: Value, leaves: list[Any]) -> Value:
-        return otherwise
-
-    def derivative(primals: Any, tangents: Any) -> Any:
-        value = fn(*structure.unflatten(jax.lax.stop_gradient(primals[1])))
-        return value, jax.tree.map(_zero_tangent, value)
-
-    choose.defjvp(derivative, symbolic_zeros=True)
-    return jax.lax.stop_gradient(choose(otherwise, leaves))
-
-
-def _flatten(inputs: PyTree) -> tuple[list[Any], Any]:
-    # A NumPy array that `vmap` maps over cannot enter a custom rule as it is. XLA makes no copy.
-    return jax.tree.flatten(jax.tree.map(jnp.copy, inputs))
-
-
-def _zero_tangent(value: Any) -> Any:
-    return jnp.zeros_like(value) if jnp.issubdtype(value.dtype, jnp.floating) else np.zeros(value.shape, jax.float0)
+    """The constant `value`, with the derivatives of `surrogate(*inputs)`, which is not evaluated otherwise."""
+    return with_tangent(value, lambda _, varied: varied.jvp(lambda inputs: surrogate(*inputs))[1], inputs)

@@ -1,22 +1,29 @@
 """`descend`: the entry point to the loop."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from energy_models.core.compilation import as_argument, call_as_constant, call_compiled
-from energy_models.core.equilibrium import require_rest, with_implicit_gradient
+from energy_models.core import adjoints
+from energy_models.core.annealing import Annealed
+from energy_models.core.compilation import as_argument, as_program, runs_at_once
+from energy_models.core.flattening import Layout
 from energy_models.core.groups import Groups
+from energy_models.core.guarded import Guarded
 from energy_models.core.loop import Loop
 from energy_models.core.optimisers import Optimiser, OptimiserRule
-from energy_models.core.problem import Energy, Problem
-from energy_models.core.recording import Record
+from energy_models.core.problem import Energy, Problem, clamp_masks, require_like
+from energy_models.core.recording import Record, Recorder
 from energy_models.core.result import Descent
-from energy_models.core.rules import FixedStep, StepRule
+from energy_models.core.rules import FixedStep, StepRule, for_loop, is_built_in
+from energy_models.core.small_programs import SMALL
 from energy_models.core.validation import is_numeric, require_count, require_positive_number
+from energy_models.core.verdict import concluded
 
 
 def descend(
@@ -24,7 +31,7 @@ def descend(
     x0: PyTree,
     *,
     steps: int,
-    step: Float[ArrayLike, ""] | StepRule | Optimiser = 0.1,
+    step: Float[ArrayLike, ""] | StepRule | Optimiser | None = None,
     args: tuple[Any, ...] = (),
     activation: PyTree = None,
     decay: bool = False,
@@ -48,13 +55,15 @@ def descend(
         energy: Called as `energy(g, *args)`. Returns a scalar, or a dict of named scalars to sum.
         x0: The first state: any pytree of floating-point arrays.
         steps: The number of steps, or the most to take if the descent can stop.
-        step: A step size, a `StepRule` such as `Backtracking`, or an optax optimiser.
+        step: A step size, a `StepRule` such as `LBFGS`, or an optax optimiser. The default is `Guarded(0.1)`, which
+            takes steps of 0.1 and shortens those that would raise the energy.
         args: Further arguments of the energy. A closure works as well.
         activation: A `LayerNorm`, a `Lagrangian`, or a pytree prefix of the state that holds one
             for each part. None is the identity.
         decay: Also subtract step · x, and add the term "legendre" = ⟨x, g⟩ − L(x) to the energy.
         tol: Stop once no entry of the residual exceeds this. The residual is ∂E/∂g with `decay` or
-            the identity. Otherwise it is dg/dt, times ‖x‖/‖g‖ for each token where that exceeds 1.
+            the identity. Otherwise it is dg/dt, times ‖x‖/‖g‖ for each token where that exceeds 1,
+            or the force on a unit that is being pushed out of saturation.
         clamp: Booleans, as a pytree prefix that broadcasts to the state. True fixes x.
         key: For a random step rule, which gets a fresh key at each step.
         groups: Treat the rows of the state as several independent examples.
@@ -62,9 +71,9 @@ def descend(
         edit: After step t = 1, 2, ..., replace x by `edit(x, t)`. Such a run takes all its
             steps, and is not promised to descend.
         recompute: In the backward pass, recompute each step rather than store its insides.
-        implicit: Differentiate the condition for rest, not the steps, at a cost that does not grow with
+        implicit: Differentiate the fixed point, not the steps, at a cost that does not grow with
             them. It needs `tol`. An example whose status is not `CONVERGED` raises `NotConverged`, or
-            under `jit` or `vmap` gets a gradient of NaN. Under a layer norm only g is at rest, not x.
+            under `jit` or `vmap` gets a gradient of NaN. Under a layer norm only g converges, not x.
             Products run at the highest precision, unless `jax.default_matmul_precision` is set.
 
     Returns:
@@ -85,23 +94,54 @@ def descend(
     if tol is not None:
         require_positive_number("tol", tol, or_zero=True)
     if implicit and (tol is None or edit is not None):
-        raise ValueError("implicit=True differentiates a state at rest, so it needs tol and cannot take edit")
-    x0, rule = as_state(x0), _as_rule(step)
-    args, tol = tuple(map(as_argument, args)), as_argument(tol)
+        raise ValueError("implicit=True differentiates a fixed point, so it needs tol and cannot take edit")
+    x0, rule, args = as_state(x0), _as_rule(step), tuple(map(as_argument, args))
+    if isinstance(rule, Annealed):
+        rule.require_steps(steps)
 
-    def run() -> Descent:
-        problem = Problem(energy, x0, args=args, activation=activation, decay=decay, clamp=clamp, groups=groups)
-        loop = Loop(problem, rule, int(steps), tol, key, record, edit, recompute)
-        if not implicit:
-            return loop.run()
-        return with_implicit_gradient(problem, x0, call_as_constant(loop.run), tol)
+    # A built-in rule under the identity need not see the state's structure.
+    layout = Layout.of(x0) if is_built_in(rule) and activation is None and groups is None else None
+    flatten, unflatten = (_same, _same) if layout is None else (layout.flatten, layout.unflatten)
+    start, clamp = flatten(x0), clamp if clamp is None or layout is None else flatten(clamp_masks(clamp, x0))
 
-    if not implicit:
-        return call_compiled(run)
+    def edited(x: PyTree, t: Int[Array, ""]) -> PyTree:
+        require_like("edit", x := edit(unflatten(x), t), x0)  # type: ignore[misc]
+        return flatten(x)
+
     # Products that round to 7 or 10 bits could neither meet `tol` nor solve for the gradient.
     chosen = jax.config.values["jax_default_matmul_precision"]
-    with jax.default_matmul_precision(chosen or "highest"):
-        return require_rest(call_compiled(run))
+    with jax.default_matmul_precision(chosen or ("highest" if implicit else None)):
+        options = {"args": args, "activation": activation, "decay": decay, "clamp": clamp, "groups": groups}
+        derivatives = 2 if getattr(rule, "searches", False) else 1  # a search's stop is verified by a Newton step
+        problem = Problem(lambda g, *args: energy(unflatten(g), *args), start, derivatives=derivatives, **options)
+        loop = Loop(
+            problem=problem,
+            rule=for_loop(rule, problem, key),
+            tol=float(tol) if isinstance(tol, int) else tol,
+            key=key,
+            recorder=record and Recorder(as_program(lambda x: record.fn(unflatten(x)), start)[0], int(record.every)),
+            edit=None if edit is None else as_program(edited, start, jax.ShapeDtypeStruct((), jnp.int32))[0],
+            steps=int(steps),
+            recompute=bool(recompute),
+        )
+        run = _run(loop, implicit)
+    run = dataclasses.replace(run, state=unflatten(run.state), activation=unflatten(run.activation))
+    return adjoints.require_convergence(run) if implicit else run
+
+
+def _run(loop: Loop, implicit: bool) -> Descent:
+    rule, entries = loop.rule, sum(leaf.size for leaf in jax.tree.leaves(loop.problem.x0))
+    if isinstance(rule, FixedStep | Guarded) and entries <= SMALL and not implicit and runs_at_once():
+        # A small descent waits for the compiler alone, and plain steps need least of it. They mostly do not rise.
+        run, is_final = adjoints.unless_it_rises(dataclasses.replace(loop, rule=FixedStep(rule.size)))
+        if is_final:
+            return run
+    adjoint = adjoints.implicit if implicit else adjoints.default_adjoint(loop)
+    return concluded(loop.problem, *adjoint(loop))
+
+
+def _same(x: PyTree) -> PyTree:
+    return x
 
 
 def as_state(x0: PyTree) -> PyTree:
@@ -114,7 +154,8 @@ def as_state(x0: PyTree) -> PyTree:
                 f"x0{jax.tree_util.keystr(path)} must be a floating-point array, got "
                 f"{type(leaf).__name__ if kind is None else kind}; convert it with jnp.asarray(x, float)"
             )
-        return jnp.asarray(leaf).astype(kind)  # no longer weakly typed, so that a step keeps its type
+        # The result is no longer weakly typed, so that a step keeps its type.
+        return jnp.asarray(leaf if isinstance(leaf, jax.Array) else np.asarray(leaf, kind)).astype(kind)
 
     if not jax.tree.leaves(x0):
         raise ValueError(f"x0 must hold at least one array, got {x0!r}")
@@ -122,6 +163,8 @@ def as_state(x0: PyTree) -> PyTree:
 
 
 def _as_rule(step: Any) -> StepRule:
+    if step is None:
+        return Guarded()
     if isinstance(step, StepRule) and not isinstance(step, type):
         return step
     if isinstance(step, Optimiser) and not isinstance(step, type):
@@ -132,4 +175,4 @@ def _as_rule(step: Any) -> StepRule:
             f"such as em.Backtracking(1.0), got {step!r}"
         )
     require_positive_number("step", step, or_zero=True)
-    return FixedStep(as_argument(float(step) if isinstance(step, int) else step))
+    return FixedStep(float(step) if isinstance(step, int | float | np.generic) else step)

@@ -1,7 +1,7 @@
 """Descent with thermal noise, and its exact form."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,13 @@ from energy_models.core.precision import promoted, widen
 from energy_models.core.problem import Point, Problem
 from energy_models.core.result import Descent
 from energy_models.core.rules import Step
+from energy_models.core.status import Status
 from energy_models.core.validation import require_positive_number
 
 Temperature = Float[ArrayLike, ""] | Callable[[Int[Array, ""]], Float[ArrayLike, ""]]
+
+_NOISE_IN_DEVIATIONS = 6
+"""About how many standard deviations of a difference of two energies `Problem.resolution` is."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,23 +27,28 @@ class Langevin:
 
         x ← x − size · ∂E/∂g + √(2 · size · T) · (η_t + η_{t−1}) / 2,    η standard normal, η_{−1} = η_0
 
-    With the identity activation, x samples exp(−E/T). Averaging two draws (Leimkuhler and Matthews,
-    2013) makes a quadratic's variance exact at any stable size; one draw would inflate it by
-    1 / (1 − size · curvature / 2).
+    x samples exp(−E/T). That holds under the identity activation only, so any other is refused.
+    Averaging two draws (Leimkuhler and Matthews, 2013) makes a quadratic's variance exact at any stable size.
+    One draw would inflate it by 1 / (1 − size · curvature / 2).
 
     Args:
         size: The step size.
         temperature: A number, or a function of the step t = 0, 1, ..., such as an optax schedule.
+        samples: False takes the same steps under any activation, as noise that samples no known distribution.
     """
 
     size: Float[ArrayLike, ""]
     temperature: Temperature = 1.0
+    _: KW_ONLY
+    samples: bool = True
     promises_descent = False
 
     def __post_init__(self) -> None:
         _require_settings(self)
 
     def init(self, problem: Problem, x: PyTree) -> PyTree:
+        if self.samples:
+            _require_identity(self, problem, " To add noise and not to sample, pass samples=False.")
         return jax.tree.map(lambda leaf: jnp.zeros_like(widen(leaf)), x)
 
     def step(self, problem: Problem, point: Point, carry: PyTree, t: Array, key: PRNGKeyArray | None) -> Step:
@@ -59,7 +68,10 @@ class AdjustedLangevin:
 
     x′ is accepted with probability min(1, a), and never where its energy is NaN or infinite. So x samples exp(−E/T)
     at any size, which only sets how fast it mixes. A step costs one evaluation. One that was rejected has a 0 in
-    `Descent.step_sizes`.
+    `Descent.step_sizes`. Any activation but the identity is refused.
+
+    A chain that cannot sample stops as `STALLED`. That happens where its gradient is not finite, so that every proposal
+    would be rejected, and where the energy's rounding noise exceeds twice the temperature and would decide the test.
 
     Args:
         size: The step size. In many dimensions, the best one accepts a little over half of the proposals.
@@ -85,10 +97,14 @@ class AdjustedLangevin:
         """The share of each example's proposals that were accepted, in a run under this rule."""
         return jnp.mean(run.step_sizes > 0, axis=-1, where=run.evaluations > 0)
 
-    def init(self, problem: Problem, x: PyTree) -> None:
-        return None
+    def init(self, problem: Problem, x: PyTree) -> tuple[Array, Array]:
+        """The energy's rounding noise at the start, and its magnitude there."""
+        _require_identity(self, problem)
+        return problem.resolution(x), problem.at(x, gradient=False).magnitude
 
-    def step(self, problem: Problem, point: Point, carry: None, t: Array, key: PRNGKeyArray | None) -> Step:
+    def step(
+        self, problem: Problem, point: Point, carry: tuple[Array, Array], t: Array, key: PRNGKeyArray | None
+    ) -> Step:
         for_noise, for_test = jax.random.split(require_key("AdjustedLangevin", key))
         examples, (size, temperature) = problem.examples, _size_and_temperature(self, t)
         ahead = _drifted(problem, point, size)
@@ -101,9 +117,15 @@ class AdjustedLangevin:
         back = _drifted(problem, proposal, size)
         asymmetry = (squared_distance(proposal.x, ahead) - squared_distance(point.x, back)) / (4 * size)
         threshold = -temperature * jax.random.exponential(for_test, examples.shape, size.dtype)  # T ln u
-        accepted = jnp.isfinite(proposal.energy) & (threshold < point.energy - proposal.energy + asymmetry)
+        margin = point.energy - proposal.energy + asymmetry - threshold
+        accepted = jnp.isfinite(proposal.energy) & (margin > 0)
         chosen = problem.choose(accepted, proposal, point)
-        return Step(chosen.x, jnp.where(accepted, size, 0), evaluations=1, point=chosen)
+
+        # A chain that starts far out has much noise at first, which falls with its energy and decides no test.
+        noise = carry[0] * jnp.fmin(point.magnitude / carry[1], 1)
+        is_coarse = (temperature > 0) & (noise > 2 * temperature) & (jnp.abs(margin) < noise / _NOISE_IN_DEVIATIONS)
+        status = jnp.where(is_coarse | ~examples.finite(point.gradient), Status.STALLED, Status.STEP_LIMIT)
+        return Step(chosen.x, jnp.where(accepted, size, 0), carry, status, evaluations=1, point=chosen)
 
 
 def require_key(rule: str, key: PRNGKeyArray | None) -> PRNGKeyArray:
@@ -126,6 +148,14 @@ def _require_settings(rule: Langevin | AdjustedLangevin) -> None:
     require_positive_number(f"{name}'s size", rule.size)
     if not callable(rule.temperature):
         require_positive_number(f"{name}'s temperature", rule.temperature, or_zero=True)
+
+
+def _require_identity(rule: Langevin | AdjustedLangevin, problem: Problem, advice: str = "") -> None:
+    if not problem.activation.is_identity:
+        raise ValueError(
+            f"{type(rule).__name__} samples exp(−E/T) only under the identity activation. To sample g, make it the "
+            f"state, and let the energy be infinite outside its range.{advice}"
+        )
 
 
 def _size_and_temperature(rule: Langevin | AdjustedLangevin, t: Array) -> tuple[Array, Array]:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
-from energy_models.core.batching import any_in_batch, varying_as
+from energy_models.core.batching import any_in_batch, varying_as, while_any
 from energy_models.core.groups import Examples
 
 Linear = Callable[[PyTree], PyTree]
 
-_KRYLOV_VECTORS, _ITERATIONS_PER_RESTART, _MAX_PRODUCTS = 40, 500, 2000
+_KRYLOV_VECTORS, _MAX_PRODUCTS = 40, 2000
 
 
 class Solution(NamedTuple):
@@ -23,63 +23,84 @@ class Solution(NamedTuple):
     positive: Bool[Array, "*groups"]
 
 
-def solve(examples: Examples, matvec: Linear, b: PyTree, *, symmetric: bool) -> Solution:
-    """By conjugate gradients if A is symmetric, else by GMRES, restarted from the true residual while that falls.
+class Iterate(NamedTuple):
+    """The state of conjugate gradients."""
 
-    Each example's b is scaled to 1 first, so the solution is linear in it at any size. The tolerance follows the
-    noise of a product with A, which is measured.
+    x: PyTree
+    residual: PyTree
+    direction: PyTree
+    square: Float[Array, "*groups"]
+    positive: Bool[Array, "*groups"]
+    """Whether every curvature so far was positive."""
+    first_curvature: Float[Array, "*groups"]
+    """⟨b, A b⟩ / ⟨b, b⟩."""
+    active: Bool[Array, "*groups"]
+
+
+def solve(examples: Examples, matvec: Linear, b: PyTree, precision: Float[Array, ""], *, symmetric: bool) -> Solution:
+    """By conjugate gradients if A is symmetric, and else by restarted GMRES.
+
+    Each example's b is scaled to 1 first, so the solution is linear in it at any size. The system counts as solved
+    at a relative residual of `precision`^0.4, where `precision` is the relative rounding of a product with A.
     """
     b, size = examples.normalised(b)
-    eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(b))
-    length = examples.norm(b)
-    target, restarts = eps**0.75 * length, _MAX_PRODUCTS // (_ITERATIONS_PER_RESTART if symmetric else _KRYLOV_VECTORS)
-
-    def restart(state: Any) -> Any:
-        x, residual, error, positive, active, count = state
-        if symmetric:
-            change, convex = conjugate_gradients(examples, matvec, residual, active, target, _ITERATIONS_PER_RESTART)
-        else:
-            change, convex = _gmres(examples, matvec, residual, active, target), positive
-        tried = examples.add(x, 1, change)
-        left = examples.add(b, -1, matvec(tried))
-        remaining = examples.norm(left)
-        better = active & (remaining < error)
-        x, residual = examples.select(better, (tried, left), (x, residual))
-        going = better & (remaining > target) & (remaining < (0.5 if symmetric else 0.95) * error)
-        return x, residual, jnp.where(better, remaining, error), positive & convex, going, count + 1
-
-    start = (*varying_as(length, (_zeros(b), b, length, jnp.ones(length.shape, bool), length > 0)), 0)
-    x, _, error, positive, *_ = jax.lax.while_loop(lambda s: any_in_batch(s[4]) & (s[5] < restarts), restart, start)
-    # Only rounding keeps A (s b) from s (A b).
-    image = examples.scale(0.7, matvec(b))
-    noise = examples.norm(examples.add(matvec(examples.scale(0.7, b)), -1, image)) / examples.norm(image)
-    return Solution(
-        examples.scale(size, x), error <= jnp.fmax(eps, jnp.minimum(noise, 2**-7)) ** 0.4 * length, positive
-    )
+    length = jnp.sqrt(examples.inner(b, b))
+    target = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(b)) ** 0.75 * length
+    if symmetric:
+        found = conjugate_gradients(examples, matvec, b, length > 0, target, _MAX_PRODUCTS)
+        residual = examples.add(b, -1, matvec(found.x))
+        x, error, positive = found.x, jnp.sqrt(examples.inner(residual, residual)), found.positive
+    else:
+        (x, error), positive = _restarted_gmres(examples, matvec, b, length, target), jnp.ones_like(length, bool)
+    return Solution(examples.scale(size, x), error <= precision.astype(error.dtype) ** 0.4 * length, positive)
 
 
 def conjugate_gradients(
     examples: Examples, matvec: Linear, b: PyTree, wanted: Bool[Array, "*groups"], target: Any, iterations: int
-) -> tuple[PyTree, Bool[Array, "*groups"]]:
-    """x with ‖b − A x‖ ≤ target, or the last iterate; and whether all curvatures on the way were positive."""
+) -> Iterate:
+    """The first iterate with ‖b − A x‖ ≤ target, or the last."""
 
-    def iterate(state: Any) -> Any:
-        x, residual, direction, square, positive, active, count = state
-        image = matvec(direction)
-        curvature = examples.inner(direction, image)
-        size = square / curvature
-        positive &= ~active | (curvature > 0)
-        active &= jnp.isfinite(size) & jnp.isfinite(curvature)
-        moved = examples.add(x, size, direction), examples.add(residual, -size, image)
-        x, residual = examples.select(active, moved, (x, residual))
-        new_square = examples.inner(residual, residual)
-        direction = examples.select(active, examples.add(residual, new_square / square, direction), _zeros(b))
-        return x, residual, direction, new_square, positive, active & (new_square > target**2), count + 1
+    def iterate(now: Iterate, count: Array) -> Iterate:
+        image = matvec(now.direction)
+        curvature = examples.inner(now.direction, image)
+        size = now.square / curvature
+        active = now.active & jnp.isfinite(size) & jnp.isfinite(curvature)
+        moved = examples.add(now.x, size, now.direction), examples.add(now.residual, -size, image)
+        x, residual = examples.select(active, moved, (now.x, now.residual))
+        square = examples.inner(residual, residual)
+        direction = examples.select(active, examples.add(residual, square / now.square, now.direction), _zeros(b))
+        positive, first = (
+            now.positive & (~now.active | (curvature > 0)),
+            jnp.where(count == 0, 1 / size, now.first_curvature),
+        )
+        return Iterate(
+            x, residual, direction, square, positive, first, active & (square > target**2) & (count + 1 < iterations)
+        )
 
     square = examples.inner(b, b)
-    start = (*varying_as(square, (_zeros(b), b, b, square, jnp.ones(square.shape, bool), wanted & (square > 0))), 0)
-    x, _, _, _, positive, *_ = jax.lax.while_loop(lambda s: any_in_batch(s[5]) & (s[6] < iterations), iterate, start)
-    return x, positive
+    start = Iterate(_zeros(b), b, b, square, jnp.ones_like(square, bool), jnp.zeros_like(square), wanted & (square > 0))
+    return while_any(lambda now: now.active, iterate, varying_as(square, start))
+
+
+def _restarted_gmres(
+    examples: Examples, matvec: Linear, b: PyTree, length: Array, target: Array
+) -> tuple[PyTree, Array]:
+    """The solution and the norm of its residual. It restarts from the true residual for as long as that falls."""
+
+    def restart(state: Any, count: Array) -> Any:
+        x, residual, error, active = state
+        tried = examples.add(x, 1, _gmres(examples, matvec, residual, active, target))
+        left = examples.add(b, -1, matvec(tried))
+        remaining = examples.norm(left)
+        better = active & (remaining < error)
+        x, residual = examples.select(better, (tried, left), (x, residual))
+        going = (
+            better & (remaining > target) & (remaining < 0.95 * error) & (count + 1 < _MAX_PRODUCTS // _KRYLOV_VECTORS)
+        )
+        return x, residual, jnp.where(better, remaining, error), going
+
+    x, _, error, _ = while_any(lambda state: state[3], restart, varying_as(length, (_zeros(b), b, length, length > 0)))
+    return x, error
 
 
 def _gmres(examples: Examples, matvec: Linear, b: PyTree, wanted: Bool[Array, "*groups"], target: Any) -> PyTree:

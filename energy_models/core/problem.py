@@ -1,7 +1,8 @@
 """An energy with its activation and constraints: all that a step rule may ask about."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +10,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from energy_models.core.activations import Partwise
-from energy_models.core.compilation import equations, trace
+from energy_models.core.compilation import as_program, shared, trace
 from energy_models.core.groups import Examples, Groups
 from energy_models.core.linen import no_new_linen_variables
 from energy_models.core.precision import promoted, widen
-from energy_models.core.rounding import measure_resolution
-from energy_models.core.validation import is_numeric, require_boolean
+from energy_models.core.rounding import coarsest_eps, measure_resolution, product_roundoff
+from energy_models.core.validation import is_numeric
 
 Energy = Callable[..., Any]
 
 ROUNDING_MARGIN = 16
 """How many units in the last place a long sum is allowed to be off."""
+_DEPTHS = np.array([1.0, 16.0, 256.0])
 
 
 class Point(NamedTuple):
@@ -37,20 +39,20 @@ class Point(NamedTuple):
     """With decay, what rounding took from `gradient` when x was added. It lets a full step forget a far larger x."""
 
 
+@jax.tree_util.register_pytree_node_class
 class Problem:
     """What is being descended. `descend` builds one and hands it to the step rule.
+
+    The energy and the activation are traced once, here. A problem is a pytree of the arrays and numbers that they use.
 
     Attributes:
         activation: The function from x to g.
         x0: The first state.
-        args: The extra arguments of the energy.
         decay: Whether the dynamics has the decay term.
-        clamp: None, or for each array of the state, which entries are fixed.
         examples: Sums and selections per example, which matter when the state packs several groups.
-        dtype: The type in which energies are summed.
-        rounding: The relative rounding of the energy's types: 16 ε of `dtype` plus the ε of the coarsest
-            floating type inside the energy.
     """
+
+    _CHILDREN = ("x0", "activation", "examples", "_masks", "_evaluate")
 
     def __init__(
         self,
@@ -62,44 +64,72 @@ class Problem:
         decay: bool = False,
         clamp: PyTree = None,
         groups: Groups | None = None,
+        derivatives: int = 2,
     ) -> None:
-        self.x0, self.args, self.decay = x0, args, decay
-        self.activation = Partwise(activation)
-        self.examples = Examples() if groups is None else Examples(jnp.asarray(groups.ids), (groups.count,))
-        self.clamp = None if clamp is None else _broadcast_clamp(clamp, x0)
+        self.x0, self.decay = x0, bool(decay)
+        self.activation = Partwise.of(activation).traced(x0, derivatives)
+        self.examples = Examples() if groups is None else Examples(jnp.asarray(groups.ids), (int(groups.count),))
+        self._masks = None if clamp is None else clamp_masks(clamp, x0)
         if decay and not self.activation.has_lagrangian:
             raise TypeError("decay needs the activation's Lagrangian: pass em.Lagrangian(fn), not a function")
-        g = jax.eval_shape(lambda: self.activation(x0))
+        g = x0 if self.activation.is_identity else jax.eval_shape(_activate, self.activation, x0)
         require_like("the activation", g, x0)
         with no_new_linen_variables():
-            self._evaluate, _ = trace(lambda g: self._named(energy(g, *args)), g)
-        self._energy, self._energy_type = trace(self.energy, x0)
-        self.dtype = self._energy_type.dtype
-        self.rounding = ROUNDING_MARGIN * float(jnp.finfo(self.dtype).eps) + _coarsest_eps(self._energy.jaxpr)
+            self._evaluate, _ = as_program(lambda g: self._named(_call(energy, g, args)), g, derivatives=derivatives)
+
+    def tree_flatten(self) -> tuple[list[Any], bool]:
+        return [getattr(self, name) for name in self._CHILDREN], self.decay
+
+    @classmethod
+    def tree_unflatten(cls, decay: bool, children: Any) -> Self:
+        problem = object.__new__(cls)
+        vars(problem).update(zip(cls._CHILDREN, children, strict=True), decay=decay)
+        return problem
+
+    @property
+    def clamp(self) -> PyTree:
+        """None, or for each array of the state, which entries are fixed."""
+        if self._masks is None:
+            return None
+        return jax.tree.map(lambda mask, leaf: jnp.broadcast_to(mask, leaf.shape), self._masks, self.x0)
+
+    @property
+    def dtype(self) -> Any:
+        """The type in which energies are summed."""
+        return self._energy_type.dtype
+
+    @property
+    def rounding(self) -> float:
+        """The relative rounding of the energy's types: 16 ε of `dtype`, plus the ε of the coarsest type inside it."""
+        return ROUNDING_MARGIN * float(jnp.finfo(self.dtype).eps) + self._coarsest_eps
+
+    def precision(self) -> Float[Array, ""]:
+        """The ε of the coarsest type inside the energy, or what this device rounds its products by if that is more."""
+        return jnp.maximum(product_roundoff(self._evaluate.code.jaxpr), self._coarsest_eps).astype(self.dtype)
 
     def energy(self, x: PyTree) -> Float[Array, "*groups"]:
         """The total energy at a state, without its gradient."""
-        return self.at(x, gradient=False).energy
+        return self._without_gradient(x).energy
 
     def at(self, x: PyTree, *, gradient: bool = True) -> Point:
         """Evaluate the energy, its terms and, unless that is switched off, its gradient."""
-        g = self.activation(x)
-        if not gradient:
-            return self._point(x, g, self._terms(g), None)
+        point = self._with_gradient(x) if gradient else self._without_gradient(x)
+        return point._replace(x=x, g=x) if self.activation.is_identity else point._replace(x=x)
 
-        def total(g: PyTree) -> tuple[Array, dict[str, Array]]:
-            terms = self._terms(g)
-            return jnp.sum(jnp.stack(promoted(*terms.values()))), terms
+    def at_regular(self, x: PyTree, used: Bool[Array, "*groups"]) -> Point:
+        """`at(x)`, but a little off `x` for the examples whose result is not used.
 
-        slope, terms = jax.grad(total, has_aux=True)(g)
-        return self._point(x, g, terms, slope)
+        A descent may stop on a singularity, where even a cotangent of 0 would give NaN.
+        """
+        nearby = jax.tree.map(lambda a, offset: a + (1 + jnp.abs(a)) * jnp.abs(offset) / 128, x, irregular(x))
+        return self.at(self.examples.select(used, x, jax.lax.stop_gradient(nearby)))
 
     def resolution(self, x: PyTree, rise: Float[ArrayLike, "*groups"] = jnp.inf) -> Float[Array, "*groups"]:
         """The largest change of the energy near a state that rounding explains, as measured on this device.
 
         That takes 24 evaluations. Given a `rise`, it takes as many as will tell whether rounding explains that.
         """
-        return measure_resolution(*jax.lax.stop_gradient((self._energy, x, self.zeros() + rise)))
+        return _resolution(*jax.lax.stop_gradient((self, x, self.zeros() + rise)))
 
     def zeros(self) -> Float[Array, "*groups"]:
         """A 0 for each example, typed like its energy. Under `shard_map`, start a rule's carry from this."""
@@ -113,7 +143,18 @@ class Problem:
 
     def keep_clamped(self, new: PyTree, old: PyTree) -> PyTree:
         """`new`, with the clamped entries of `old`."""
-        return new if self.clamp is None else jax.tree.map(jnp.where, self.clamp, old, new)
+        return new if self._masks is None else jax.tree.map(jnp.where, self.clamp, old, new)
+
+    def free(self, x: PyTree, v: PyTree) -> PyTree:
+        """The part of a change `v` that has a fixed point. Without decay, a normalised token's length has none."""
+        v = v if self.decay else self.activation.tangent(x, v)
+        return v if self._masks is None else self.keep_clamped(v, jax.tree.map(jnp.zeros_like, v))
+
+    def slope(self, point: Point) -> PyTree:
+        """∂E/∂x = J ∂E/∂g, where J is the activation's Jacobian."""
+        if self.activation.is_identity:
+            return point.gradient
+        return self.free(jax.lax.stop_gradient(point.x), jax.vjp(self.activation, point.x)[1](point.gradient)[0])
 
     def choose(self, chosen: Bool[Array, "*groups"], new: Point, old: Point) -> Point:
         """The point `new` for the chosen examples, and `old` for the rest."""
@@ -124,9 +165,13 @@ class Problem:
         return Point(x, g, energy, terms, gradient, magnitude, remainder)
 
     def residual(self, point: Point) -> Float[Array, "*groups"]:
-        """How far a point is from rest: the number that `tol` bounds."""
-        if self.decay:  # a saturated unit's g rests while its x still moves
+        """How far a point is from a fixed point: the number that `tol` bounds."""
+        if self.decay or self.activation.is_identity:  # with decay, a saturated unit's x still moves
             return self.examples.largest(point.gradient)
+        return jnp.fmax(*promoted(self.speed(point), self.force_ahead(point)))
+
+    def speed(self, point: Point) -> Float[Array, "*groups"]:
+        """The largest entry of dg/dt, times ‖x‖/‖g‖ for each token where that exceeds 1."""
 
         def undo_growth(speed: Array, x: Array, g: Array) -> Array:
             # Under a norm, x grows for ever, and that alone slows g.
@@ -136,11 +181,37 @@ class Problem:
             )
 
         _, speed = jax.jvp(self.activation, (point.x,), (point.gradient,))
+        # On a simplex the next step starts from g, so an entry that is 0 can return at once.
+        origin = self.activation.origin(point.x, point.g)
+        if origin is not point.x:
+            stepped = self.activation(self.move(point._replace(x=origin), 1.0))
+            speed = self.activation.origin(speed, jax.tree.map(jnp.subtract, stepped, point.g))
         return self.examples.largest(jax.tree.map(undo_growth, speed, point.x, point.g))
+
+    def force_ahead(self, point: Point) -> Float[Array, "*groups"]:
+        """The mean force on the units that would move if x went on along the gradient: −⟨∂E/∂g, Δg⟩ / max(‖Δg‖₁, 1).
+
+        It is large for a unit that is being pushed out of saturation, though its g is not moving yet.
+        """
+        if not self.activation.can_saturate:
+            return self.zeros()
+        examples, gradient = self.examples, self.activation.saturating(point.gradient)
+        direction, strongest = examples.normalised(gradient)
+        eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(point.x))
+
+        def force(distance: Array) -> Array:
+            change = examples.add(point.g, -1, self.activation(examples.add(point.x, -distance, direction)))
+            mean = examples.inner(gradient, change) / jnp.maximum(examples.sum(jax.tree.map(jnp.abs, change)), 1)
+            return mean - jnp.minimum(4 * eps * distance, 0.01) * strongest  # what the rounding of x could feign
+
+        reach = 2 * examples.largest(point.x)
+        distances = jnp.stack([unit * float(depth) for unit in (jnp.ones_like(reach), reach) for depth in _DEPTHS])
+        forces = jax.vmap(force)(distances)
+        return jnp.max(forces, 0, initial=0, where=jnp.isfinite(forces)).astype(self.dtype)
 
     def provably_descends(self, x: PyTree) -> Bool[Array, "*groups"]:
         """Whether the proof of descent applies: g has a Lagrangian, and a clamped x has a fixed g."""
-        if self.clamp is None or not self.activation.has_lagrangian:
+        if self._masks is None or self.activation.is_identity or not self.activation.has_lagrangian:
             return jnp.full(self.examples.shape, self.activation.has_lagrangian)
         zeros = jax.tree.map(jnp.zeros_like, x)
         change = irregular(x)
@@ -148,6 +219,29 @@ class Problem:
         nearby = jax.tree.map(jnp.add, x, change)
         _, response = jax.jvp(self.activation, (nearby,), (self.keep_clamped(change, zeros),))
         return ~(self.examples.largest(self.keep_clamped(zeros, response)) > 0)
+
+    @functools.cached_property
+    def _energy_type(self) -> Any:
+        return jax.eval_shape(Problem.energy, self, self.x0)
+
+    @property
+    def _coarsest_eps(self) -> float:
+        return coarsest_eps(self._evaluate.code.jaxpr)
+
+    @shared
+    def _without_gradient(self, x: PyTree) -> Point:
+        g = self.activation(x)
+        return self._point(x, g, self._terms(g), None)
+
+    @shared
+    def _with_gradient(self, x: PyTree) -> Point:
+        def total(g: PyTree) -> tuple[Array, dict[str, Array]]:
+            terms = self._terms(g)
+            return sum(map(jnp.sum, promoted(*terms.values()))), terms  # type: ignore[return-value]
+
+        g = self.activation(x)
+        slope, terms = jax.grad(total, has_aux=True)(g)
+        return self._point(x, g, terms, slope)
 
     def _named(self, value: Any) -> dict[str, Array]:
         """What the energy returned, checked, as a dict."""
@@ -176,9 +270,28 @@ class Problem:
         if self.decay:
             parts += [self.examples.inner(x, g), -self.examples.sum(self.activation.lagrangian(x))]
             terms = {**terms, "legendre": jnp.add(*promoted(*parts[-2:]))}
-        energy = jnp.asarray(sum(promoted(*terms.values())))
-        magnitude = jnp.asarray(sum(map(jnp.abs, promoted(*parts))))
-        return Point(x, g, energy, terms, gradient, jax.lax.stop_gradient(magnitude), remainder)
+        energy = functools.reduce(jnp.add, promoted(*terms.values()))
+        magnitude = functools.reduce(jnp.add, map(jnp.abs, promoted(*parts)))
+        return Point(None, g, energy, terms, gradient, jax.lax.stop_gradient(magnitude), remainder)
+
+
+@shared
+def _activate(activation: Partwise, x: PyTree) -> PyTree:
+    return activation(x)
+
+
+@shared
+def _resolution(problem: Problem, x: PyTree, rise: Float[Array, "*groups"]) -> Float[Array, "*groups"]:
+    return measure_resolution(trace(problem.energy, x)[0], x, rise)
+
+
+def _call(energy: Energy, g: PyTree, args: tuple[Any, ...]) -> Any:
+    try:
+        return energy(g, *args)
+    except jax.errors.TracerArrayConversionError as error:
+        advice = "the energy passed a JAX array to NumPy, which cannot be differentiated or compiled. Use jax.numpy "
+        advice += "in it, such as jnp.tanh for np.tanh, and index JAX arrays rather than NumPy's."
+        raise TypeError(advice).with_traceback(error.__traceback__) from None
 
 
 def irregular(like: PyTree) -> PyTree:
@@ -210,16 +323,21 @@ def _require_term(what: str, term: Any, examples: Examples) -> None:
         raise ValueError(f"{expected}, but {what} has shape {np.shape(term)}. Sum it, or batch descend with jax.vmap")
 
 
-def _broadcast_clamp(clamp: PyTree, x: PyTree) -> PyTree:
-    def broadcast(mask: Any, leaf: Array) -> Array:
-        mask = require_boolean("clamp", mask)
-        try:
-            return jnp.broadcast_to(mask, leaf.shape)
-        except ValueError:
+def clamp_masks(clamp: PyTree, x: PyTree) -> PyTree:
+    """For each array of the state, its mask in `clamp`, which is checked to broadcast to it."""
+
+    def checked(mask: Any, leaf: Array) -> Any:
+        mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
+        if mask.dtype != bool:
+            raise TypeError(f"clamp must be boolean, got {jax.dtypes.canonicalize_dtype(mask.dtype)}")
+        if mask.ndim > leaf.ndim or any(
+            a not in (1, b) for a, b in zip(mask.shape[::-1], leaf.shape[::-1], strict=False)
+        ):
             raise ValueError(
                 f"clamp must broadcast to the state's shape {leaf.shape}, got {mask.shape}; "
                 "to fix whole tokens, pass mask[:, None]"
-            ) from None
+            )
+        return mask
 
     structure: Any
     masks, structure = jax.tree.flatten(clamp)
@@ -229,11 +347,5 @@ def _broadcast_clamp(clamp: PyTree, x: PyTree) -> PyTree:
         raise ValueError(
             f"clamp must be a boolean array or a prefix of the state {jax.tree.structure(x)}, got {structure}"
         ) from None
-    full = [broadcast(mask, leaf) for mask, part in zip(masks, parts, strict=True) for leaf in jax.tree.leaves(part)]
+    full = [checked(mask, leaf) for mask, part in zip(masks, parts, strict=True) for leaf in jax.tree.leaves(part)]
     return jax.tree.unflatten(jax.tree.structure(x), full)
-
-
-def _coarsest_eps(jaxpr: Any) -> float:
-    variables = [*jaxpr.invars, *(var for eqn in equations(jaxpr) for var in eqn.outvars)]
-    dtypes = {getattr(var.aval, "dtype", bool) for var in variables}
-    return max(float(jnp.finfo(dtype).eps) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating))

@@ -1,12 +1,13 @@
 """Keeping a function of the state along a descent."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
+from energy_models.core.compilation import Program
 from energy_models.core.validation import require_count
 
 
@@ -25,19 +26,35 @@ class Record:
         require_count("Record's every", self.every, least=1)
 
 
-def start_records(record: Record | None, x0: PyTree, steps: int) -> PyTree:
-    """Room for all the records, filled with the first."""
-    if record is None:
-        return None
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, (steps // record.every + 1, *jnp.shape(a))), record.fn(x0))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Recorder:
+    """A `Record` whose function has been traced."""
 
+    fn: Program
+    every: int = field(metadata={"static": True})
 
-def update_records(record: Record | None, records: PyTree, x: PyTree, done: Int[Array, ""]) -> PyTree:
-    """The records once `done` steps have led to `x`."""
-    if record is None:
-        return None
+    def start(self, x0: PyTree, steps: int) -> PyTree:
+        """Room for all the records, filled with the first."""
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (steps // self.every + 1, *jnp.shape(a))), self.fn(x0))
 
-    def write() -> PyTree:
-        return jax.tree.map(lambda kept, new: kept.at[done // record.every].set(new), records, record.fn(x))
+    def after(self, records: PyTree, x: PyTree, done: Int[Array, ""]) -> PyTree:
+        """The records once `done` steps have led to `x`."""
 
-    return write() if record.every == 1 else jax.lax.cond(done % record.every == 0, write, lambda: records)
+        def write() -> PyTree:
+            return jax.tree.map(lambda kept, new: kept.at[done // self.every].set(new), records, self.fn(x))
+
+        return write() if self.every == 1 else jax.lax.cond(done % self.every == 0, write, lambda: records)
+
+    def held(self, records: PyTree, x: PyTree, steps_taken: Int[Array, "*groups"]) -> PyTree:
+        """The records of a loop that ended early at `x`, with that state's record in all later places."""
+
+        def hold(kept: Array, last: Array) -> Array:
+            is_later = jax.lax.broadcasted_iota(jnp.int32, kept.shape, 0) * self.every > steps_taken.max()
+            return jnp.where(is_later, jnp.expand_dims(last, 0), kept)
+
+        return jax.tree.map(hold, records, self.fn(x))
+
+    def of_states(self, states: PyTree) -> PyTree:
+        """The records of all states, which are stacked from the first to the last."""
+        return jax.lax.map(self.fn, jax.tree.map(lambda stack: stack[:: self.every], states))

@@ -1,72 +1,90 @@
-"""Differentiating the step that a rule chose, and none that it rejected or never took."""
+"""The derivative of the steps that a rule chose, from a tape of them. No rejected or untaken step enters it."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from energy_models.core.batching import varying_as
-from energy_models.core.compilation import Traced, trace
-from energy_models.core.derivatives import with_derivative
-from energy_models.core.dynamics import Dynamics
-from energy_models.core.problem import Point, Problem
-from energy_models.core.recomputing import keep
-from energy_models.core.rules import Step, StepRule
+from energy_models.core.accelerated import rescaled, with_momentum
+from energy_models.core.batching import if_any, varying_as
+from energy_models.core.derivatives import Varied, with_tangent
+from energy_models.core.line_search import plain_step
+from energy_models.core.loop import Loop, Reading, Tape
+from energy_models.core.problem import Point
+from energy_models.core.stability import stabilised
 
 
-class Outcome(NamedTuple):
-    """What is differentiable about a step: the next state and carry, and the energies before it."""
+class Path(NamedTuple):
+    """What is differentiable about the steps. All but the last state have a leading axis of steps."""
 
     x: PyTree
-    carry: PyTree
-    energy: Float[Array, "*groups"]
-    terms: dict[str, Float[Array, "*groups"]]
+    plain: PyTree
+    reading: Reading
+    last: PyTree
 
 
-def replayed(
-    problem: Problem,
-    dynamics: Dynamics,
-    rule: StepRule,
-    before: tuple[PyTree, PyTree],
-    point: Point,
-    step: Step,
-    outcome: Outcome,
-    moved: Bool[Array, "*groups"],
-    damping: Float[Array, "*groups"] | None,
-) -> Outcome:
-    """The constant `outcome`, differentiable in the state and carry `before` it, and in all that the energy uses."""
-    # The backward pass then needs only these few numbers, and does not search again.
-    step = jax.tree.map(lambda a: keep(a) if jnp.shape(a) == problem.examples.shape else a, step._replace(point=None))
+def replayed(loop: Loop, path: Path, tape: Tape, stiffness: Float[Array, "steps *groups"] | None) -> Path:
+    """The constant `path`, differentiable in all that the loop holds. `stiffness` is from `unstable_steps`."""
+    return with_tangent(path, _tangents, (loop, tape._replace(x=None, plain=None), stiffness))
 
-    def replay(point: Point, carry: PyTree) -> tuple[PyTree, PyTree]:
-        if hasattr(rule, "replay"):
-            x, carry = rule.replay(problem, point, carry, step)
+
+def _tangents(path: Path, varied: Varied) -> Path:
+    """A scan that is linear in its carry, which is the tangents of x and y. The states are read from the path."""
+    loop, tape, stiffness = varied.value
+    problem = loop.problem
+    x0, tangent = varied.jvp(lambda inputs: inputs[0].problem.x0)
+
+    def advance(carry: Any, t: Array) -> Any:
+        x, taken, unstable = _entry((path.x, tape, stiffness), t)
+        previous = None
+        if path.plain is not None:
+            previous = jax.tree.map(lambda a, b: jnp.where(t == 0, a, b), x0, _entry(path.plain, jnp.maximum(t - 1, 0)))
+
+        def differentiate() -> Any:
+            point, change = varied.jvp(lambda inputs, x: inputs[0].problem.at_regular(x, taken.moved), (x, carry[0]))
+            if unstable is not None:
+                gradient = stabilised(problem, x, taken.moved, taken.size, unstable, change.gradient)
+                change = change._replace(gradient=gradient)
+            pairs = (point, change), (x, carry[0]), (previous, carry[1])
+            _, after = varied.jvp(lambda inputs, *states: _step(inputs[0], taken, t, *states), *pairs)
+            return after, Reading(change.energy, change.terms)
+
+        if loop.edit is not None:
+            return differentiate()
+        return if_any(taken.moved, differentiate, (carry, jax.tree.map(jnp.zeros_like, _entry(path.reading, t))))
+
+    step = jax.checkpoint(advance, prevent_cse=False) if loop.recompute else advance
+
+    def body(carry: Any, t: Array) -> Any:
+        after, reading = step(carry, t)
+        return after, (carry[0], after[1], reading)
+
+    start = varying_as(problem.zeros(), (tangent, None if path.plain is None else tangent))
+    (last, _), along = jax.lax.scan(body, start, jnp.arange(loop.steps, dtype=jnp.int32))
+    return Path(*along, last)
+
+
+def _step(loop: Loop, taken: Tape, t: Array, point: Point, x: PyTree, previous: PyTree) -> tuple[PyTree, PyTree]:
+    """The next x and y."""
+    problem, examples = loop.problem, loop.problem.examples
+    point = point._replace(x=problem.activation.origin(point.x, point.g))
+    if loop.rule.searches:
+        reached = plain = plain_step(problem, point, taken.size)
+        if previous is None:
+            reached = examples.select(taken.rescaled, rescaled(problem, reached, point.x), reached)
         else:
-            x, carry = problem.move(point, step.size), step.carry
-        return jax.tree.map(lambda new, old: new.astype(old.dtype), problem.keep_clamped(x, point.x), point.x), carry
-
-    traced, _ = trace(replay, point, before[1])
-    return with_derivative(varying_as(moved, outcome), _replay, dynamics, traced, *before, *keep((moved, damping)))
-
-
-def with_energy_derivative(dynamics: Dynamics, x: PyTree, point: Point) -> Point:
-    """The constant evaluation of `x`, with the derivatives of its activation and energies."""
-    values = varying_as(point.energy, (point.g, point.energy, point.terms))
-    g, energy, terms = with_derivative(values, _readings, dynamics, x)
-    return point._replace(x=x, g=g, energy=energy, terms=terms)
+            proposed = with_momentum(problem, point, previous, taken.size, taken.momentum)
+            reached, plain = examples.select(taken.rescaled, proposed, (reached, plain))
+    else:  # the rule's own size may be learned
+        nominal = jnp.asarray(loop.rule.size, problem.dtype)  # type: ignore[attr-defined]
+        known = jax.lax.stop_gradient(nominal)
+        reached = plain = problem.move(point, nominal * jnp.where(known > 0, taken.size / known, 1))
+    reached = examples.select(taken.moved, problem.keep_clamped(reached, point.x), x)
+    return loop.edited(reached, t), None if previous is None else plain
 
 
-def _readings(dynamics: Dynamics, x: PyTree) -> tuple[PyTree, Array, Any]:
-    point = dynamics.at(x)
-    return dynamics.activation(x), point.energy, point.terms
-
-
-def _replay(dynamics: Dynamics, replay: Traced, x: PyTree, carry: PyTree, moved: Array, damping: Any) -> Outcome:
-    point = dynamics.at_regular(x, moved)
-    if damping is not None:
-        value = jax.lax.stop_gradient(point.gradient)
-        change = jax.tree.map(jnp.subtract, point.gradient, value)
-        point = point._replace(gradient=dynamics.examples.add(value, damping, change))
-    reached, carry = replay(point, carry)
-    return Outcome(dynamics.examples.select(moved, reached, x), carry, point.energy, point.terms)
+def _entry(stacks: PyTree, t: Array) -> PyTree:
+    return jax.tree.map(
+        lambda a: jax.lax.dynamic_index_in_dim(a, t, keepdims=False, allow_negative_indices=False), stacks
+    )

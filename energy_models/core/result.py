@@ -30,6 +30,7 @@ class Descent:
             a rule that says so, with an activation of no known Lagrangian, or when `clamp` fixes a
             part of what the activation couples.
         records: What `record` returned, stacked on a leading axis; otherwise None.
+        derivative: A `Derivative`, which says what `jax.grad` differentiates. Return it through `has_aux`.
     """
 
     state: PyTree
@@ -43,6 +44,7 @@ class Descent:
     resolution: Float[Array, "*batch steps"]
     promised: Bool[Array, "*batch"]
     records: PyTree
+    derivative: Int[Array, "*batch"]
 
     def __repr__(self) -> str:
         return display.descent_text(self)

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from energy_models.core.batching import if_any
 from energy_models.core.problem import Problem
 
 
@@ -31,8 +30,8 @@ class Rises(NamedTuple):
     relative: _Rise
 
     @classmethod
-    def start(cls, problem: Problem, x: PyTree) -> Self:
-        zero = jnp.zeros(problem.examples.shape, problem.dtype)
+    def start(cls, problem: Problem) -> Self:
+        zero, x = problem.zeros(), problem.x0
         return cls(zero + jnp.inf, zero + jnp.inf, x, _Rise(zero, zero, x, zero), _Rise(zero, zero, x, zero))
 
     def after(self, problem: Problem, x: PyTree, energy: Array, magnitude: Array, new: Bool[Array, "*groups"]) -> Self:
@@ -57,12 +56,8 @@ class Rises(NamedTuple):
         apart = relative.magnitude < absolute.magnitude / 2  # else one measurement serves both
         # With room to spare, so that the scaling below cannot round a passed rise into a failed one.
         enough = 1.01 * jnp.stack([absolute.climb, jnp.where(apart, relative.climb, 0)])
-
-        def measure() -> Array:
-            states = jax.tree.map(lambda *leaves: jnp.stack(leaves), absolute.x, relative.x)
-            return jax.lax.map(lambda inputs: problem.resolution(*inputs), (states, enough))
-
-        at_absolute, at_relative = if_any(absolute.climb > 0, measure, jnp.zeros_like(enough))[..., None]
+        states = jax.tree.map(lambda *leaves: jnp.stack(leaves), absolute.x, relative.x)
+        at_absolute, at_relative = jax.lax.map(lambda inputs: problem.resolution(*inputs), (states, enough))[..., None]
         scaled = at_relative * (magnitude / relative.magnitude[..., None])
         return jnp.fmin(at_absolute, jnp.where(apart[..., None], scaled, jnp.inf))
 

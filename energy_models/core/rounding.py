@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from energy_models.core.batching import any_in_batch
+from energy_models.core.batching import varying_as, while_any
 from energy_models.core.compilation import Traced, equations
 from energy_models.core.precision import widen
 
@@ -41,8 +41,18 @@ _SUMS = frozenset({"reduce_sum", "cumsum", "reduce_window_sum", "scatter-add"})
 
 
 class _Samples(NamedTuple):
-    taken: Int[Array, ""]
-    energies: Float[Array, "samples *groups"]
+    """Running statistics of the perturbed energies. They are of deviations from the first, which are exact."""
+
+    first: Float[Array, "*groups"]
+    count: Float[Array, "*groups"]
+    mean: Float[Array, "*groups"]
+    spread: Float[Array, "*groups"]
+    """The root of the sum of squares about the mean, which `hypot` keeps in range."""
+    last: Float[Array, "*groups"]
+    amplified: Float[Array, "*groups"]
+    """The largest effect of an amplified perturbation."""
+    pair: Float[Array, "*groups"]
+    """The largest sum over a pair of states on either side."""
     resolution: Float[Array, "*groups"]
     undecided: Bool[Array, "*groups"]
 
@@ -53,46 +63,65 @@ def measure_resolution(energy: Traced, x: PyTree, rise: Float[Array, "*groups"])
     It is 6 standard deviations of the perturbed energies, plus the second difference over the state's last digits.
     Sampling ends early once that explains `rise`, or is far too small to, and goes on longer if it nearly does.
     """
-    leaves = jax.tree.leaves(x)
-    roundoffs = {precision: _product_roundoff(precision) for precision in _precisions(energy.jaxpr)}
-    counts = [_FIRST, _AMPLIFIED, _PAIRS, _PAIRS, _MOST - _FIRST]
-    signs, gains = (jnp.asarray(np.repeat(a, counts), jnp.float32) for a in ([0, 1, 1, -1, 0], [1, _GAIN, 1, 1, 1]))
-    parts = np.split(np.random.default_rng(0).integers(-(2**31), 2**31, sum(counts), np.int32), np.cumsum(counts))
-    seeds = jnp.asarray(np.concatenate([*parts[:3], parts[2], parts[4]]))  # a pair shares its seed
+    leaves, roundoffs = jax.tree.leaves(x), _product_roundoffs(energy.jaxpr)
+    sides = np.concatenate([[0] * _FIRST, [1] * _AMPLIFIED, [1, -1] * _PAIRS, [0] * (_MOST - _FIRST)])
+    seeds = np.random.default_rng(0).integers(-(2**31), 2**31, len(sides), np.int32)
+    seeds[sides < 0] = seeds[np.flatnonzero(sides < 0) - 1]  # a pair shares its seed
+    plan = jnp.asarray(np.stack([seeds, sides], 1), jnp.int32)
 
-    def sample(known: _Samples) -> _Samples:
-        perturbing, sign = _Interpreter(seeds[known.taken], gains[known.taken], roundoffs), signs[known.taken]
-        moved = [leaf + sign.astype(leaf.dtype) * (perturbing.perturb(leaf, 2 * _eps(leaf)) - leaf) for leaf in leaves]
+    def sample(known: _Samples, number: Int[Array, ""]) -> _Samples:
+        seed, side = jax.lax.dynamic_index_in_dim(plan, number, keepdims=False, allow_negative_indices=False)
+        is_amplified = (number >= _FIRST) & (number < _FIRST + _AMPLIFIED)
+        gain = jnp.where(is_amplified, np.float32(_GAIN), np.float32(1))
+        shifting = _Interpreter(seed, gain, roundoffs)
+        moved = [leaf + side.astype(leaf.dtype) * (shifting.perturb(leaf, 2 * _eps(leaf)) - leaf) for leaf in leaves]
+        # A pair measures the effect of the state's last digits alone, which perturbed operations would only inflate.
+        perturbing = _Interpreter(~seed, jnp.where((side == 0) | is_amplified, gain, 0), roundoffs)
         (value,) = perturbing.run(energy.jaxpr, energy.consts, moved, [True] * len(moved))
-        count, energies = known.taken + 1, known.energies.at[known.taken].set(value)
-        measured, amplified = _estimates(energies)
-        resolution = jnp.where(known.undecided, jnp.maximum(known.resolution, measured), known.resolution)
+        known = _with_sample(known, value, side, is_amplified)
+
+        # With fewer than the usual number of samples, this is a lower bound.
+        noise = known.spread * jax.lax.rsqrt(jnp.maximum(known.count, _USUAL) - 1)
+        resolution = jnp.fmax(known.resolution, _DEVIATIONS * noise + jnp.maximum(known.pair - 2 * known.mean, 0))
         # Rounding can swallow several perturbations in a row, but not the amplified ones.
-        obvious = (count >= _FIRST + _AMPLIFIED) & jnp.isfinite(rise) & (rise > 30 * amplified)
-        settled = (count >= _USUAL + _AMPLIFIED + 2 * _PAIRS) & (rise > jnp.fmax(2 * resolution, amplified))
-        resolution = jnp.where(known.undecided & obvious, jnp.maximum(resolution, amplified / 3), resolution)
-        return _Samples(count, energies, resolution, known.undecided & (resolution < rise) & ~obvious & ~settled)
+        obvious = (number + 1 >= _FIRST + _AMPLIFIED) & jnp.isfinite(rise) & (rise > 30 * known.amplified)
+        settled = (number + 1 >= _USUAL + _AMPLIFIED + 2 * _PAIRS) & (rise > jnp.fmax(2 * resolution, known.amplified))
+        resolution = jnp.where(obvious, jnp.maximum(resolution, known.amplified / 3), resolution)
+        resolution = jnp.where(known.undecided & jnp.isfinite(resolution), resolution, known.resolution)
+        undecided = known.undecided & (resolution < rise) & ~obvious & ~settled & (number + 1 < len(sides))
+        return known._replace(resolution=resolution, undecided=undecided)
 
-    zeros = jnp.zeros_like(rise)
-    start = _Samples(jnp.int32(0), jnp.broadcast_to(zeros + jnp.nan, (len(seeds), *rise.shape)), zeros, rise > 0)
-    return jax.lax.while_loop(lambda s: any_in_batch(s.undecided) & (s.taken < len(seeds)), sample, start).resolution
+    zero = jnp.zeros_like(rise)
+    start = _Samples(zero, zero, zero, zero, zero, zero, zero - jnp.inf, zero, rise > 0)
+    return while_any(lambda known: known.undecided, sample, varying_as(rise, start)).resolution
 
 
-def _estimates(energies: Float[Array, "samples *groups"]) -> tuple[Float[Array, "*groups"], Float[Array, "*groups"]]:
-    """The resolution, and the largest effect of an amplified perturbation. Evaluations still to come are NaN.
+def _with_sample(known: _Samples, value: Array, side: Int[Array, ""], is_amplified: Bool[Array, ""]) -> _Samples:
+    """The statistics after one more energy, by Welford's method. One that is not finite is left out of the spread."""
+    first = jnp.where(known.count == 0, value, known.first)
+    deviation, counts = value - first, (side == 0) & jnp.isfinite(value)
+    count, change = known.count + counts.astype(value.dtype), jnp.where(counts, deviation - known.mean, 0)
+    weight = 1 / jnp.maximum(count, 1)
+    return known._replace(
+        first=first,
+        count=count,
+        mean=known.mean + weight * change,
+        spread=jnp.hypot(known.spread, change * jnp.sqrt(1 - weight)),
+        last=deviation,
+        amplified=jnp.where(is_amplified, jnp.maximum(known.amplified, jnp.abs(deviation)), known.amplified),
+        pair=jnp.where(side < 0, jnp.fmax(known.pair, known.last + deviation), known.pair),
+    )
 
-    With fewer than the usual number of samples, the resolution is a lower bound.
-    """
-    # Deviations from one sample are exact, and scaling them keeps their squares in range.
-    deviations = energies - jnp.nanmin(energies[:_FIRST], 0, keepdims=True)
-    first, amplified, ahead, behind, others = jnp.split(deviations, np.cumsum([_FIRST, _AMPLIFIED, _PAIRS, _PAIRS]))
-    samples = jnp.concatenate([first, others])
-    mean, unit = jnp.nanmean(samples, 0, keepdims=True), jnp.nanmax(jnp.abs(samples), 0, keepdims=True)
-    freedom = jnp.maximum(jnp.isfinite(samples).sum(0, dtype=samples.dtype), _USUAL) - 1
-    noise = unit[0] * jnp.sqrt(jnp.nansum(((samples - mean) / unit) ** 2, 0) / freedom)
-    last_digits = jnp.nanmax(ahead + behind - 2 * mean, 0, initial=0)
-    resolution = jnp.nan_to_num(_DEVIATIONS * noise, posinf=0) + jnp.nan_to_num(last_digits, posinf=0)
-    return resolution, jnp.abs(amplified).max(0)
+
+def coarsest_eps(jaxpr: core.Jaxpr) -> float:
+    """The machine epsilon of the coarsest floating type in a program."""
+    variables = [*jaxpr.invars, *(var for eqn in equations(jaxpr) for var in eqn.outvars)]
+    return max(map(_eps, {var.aval for var in variables if hasattr(var.aval, "dtype")}))
+
+
+def product_roundoff(jaxpr: core.Jaxpr) -> Float[Array, ""]:
+    """About what this device rounds the inputs of a program's float32 products by. It is 0 on a CPU."""
+    return functools.reduce(jnp.maximum, _product_roundoffs(jaxpr).values(), jnp.float32(0))
 
 
 class _Interpreter:
@@ -202,8 +231,9 @@ def _product_roundoff(precision: Any) -> Float[Array, ""]:
     return 3 * jnp.abs(jax.lax.dot(thirds, identity, precision=precision) / thirds - 1).max()
 
 
-def _precisions(jaxpr: core.Jaxpr) -> list[Any]:
-    return list(dict.fromkeys(eqn.params["precision"] for eqn in equations(jaxpr) if _is_float32_product(eqn)))
+def _product_roundoffs(jaxpr: core.Jaxpr) -> dict[Any, Float[Array, ""]]:
+    precisions = dict.fromkeys(eqn.params["precision"] for eqn in equations(jaxpr) if _is_float32_product(eqn))
+    return {precision: _product_roundoff(precision) for precision in precisions}
 
 
 def _is_float32_product(eqn: Any) -> bool:

@@ -1,11 +1,18 @@
-"""The step-rule protocol, and the fixed step."""
+"""The step-rule protocol, the fixed step, and the form in which the loop takes any rule."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from energy_models.core.batching import varying_as
+from energy_models.core.compilation import Program, as_program, shared
 from energy_models.core.problem import Point, Problem
+
+Kind = TypeVar("Kind", bound=type)
 
 
 class Step(NamedTuple):
@@ -27,7 +34,11 @@ class Step(NamedTuple):
     point: Point | None = None
     """`problem.at(x)`, from a rule whose attribute `looks_ahead` is true. The loop then evaluates nothing."""
     momentum: Float[ArrayLike, "*groups"] = 0.0
-    """From a rule that `searches`: how much of the last change the step added to the plain one."""
+    """From a rule that `searches`: the weight m in x' = y' + m · (y' − y), where y' is the plain step."""
+    plain: PyTree = None
+    """That y', from a rule that has momentum. It is the y of the next step."""
+    rescaled: Bool[ArrayLike, "*groups"] = False
+    """Whether y' and x' were given the mean and spread of x, for each token under a layer norm."""
 
 
 @runtime_checkable
@@ -37,8 +48,8 @@ class StepRule(Protocol):
     One that evaluates its next state anyway may also set `looks_ahead = True`, and return that as `Step.point`.
 
     One that only accepts a lower energy, and stops as `CONVERGED` when it finds none, sets `searches = True`. The loop
-    then verifies that stop, and differentiates none of the rule's trials. It differentiates the chosen step, as
-    `problem.move(point, step.size)`, or as the rule's method `replay(problem, point, carry, step) -> (x, carry)`.
+    then verifies that stop, and never differentiates the rule's own code. It differentiates the step that the rule
+    chose, which is `problem.move(point, step.size)` with the momentum that `Step` states.
     """
 
     @property
@@ -52,12 +63,46 @@ class StepRule(Protocol):
         """Step number `t`, from a point that the loop has evaluated. `key` is fresh, or None."""
 
 
+class Rule(StepRule, Protocol):
+    """A step rule as the loop takes it: a pytree that has every attribute."""
+
+    @property
+    def looks_ahead(self) -> bool: ...
+
+    @property
+    def searches(self) -> bool: ...
+
+
+_PYTREE_RULES: set[type] = set()
+
+
+def pytree_rule(kind: Kind) -> Kind:
+    """Register a dataclass as a `Rule`, so that a repeated descent need not trace its code again."""
+    fields = dataclasses.fields(kind)
+    static, dynamic = ([one.name for one in fields if one.metadata.get("static", False) is s] for s in (True, False))
+
+    def flatten(rule: Any) -> Any:
+        return [getattr(rule, name) for name in dynamic], tuple(getattr(rule, name) for name in static)
+
+    def rebuild(constants: Any, leaves: Any) -> Any:  # JAX also rebuilds from placeholders, which no check would pass
+        rule: Any = object.__new__(kind)
+        vars(rule).update(zip([*static, *dynamic], [*constants, *leaves], strict=True))
+        return rule
+
+    jax.tree_util.register_pytree_node(kind, flatten, rebuild)
+    _PYTREE_RULES.add(kind)
+    return kind
+
+
+@pytree_rule
 @dataclass(frozen=True, eq=False)
 class FixedStep:
     """x ← x − size · ∂E/∂g. A size that is too large overshoots, which the checks report."""
 
     size: Float[ArrayLike, ""]
-    promises_descent = True
+    promises_descent: ClassVar[bool] = True
+    looks_ahead: ClassVar[bool] = False
+    searches: ClassVar[bool] = False
 
     def init(self, problem: Problem, x: PyTree) -> None:
         return None
@@ -65,5 +110,43 @@ class FixedStep:
     def step(self, problem: Problem, point: Point, carry: None, t: Array, key: PRNGKeyArray | None) -> Step:
         return Step(problem.move(point, self.size), self.size)
 
-    def replay(self, problem: Problem, point: Point, carry: None, step: Step) -> tuple[PyTree, None]:
-        return problem.move(point, self.size), None
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class TracedRule:
+    """Any other step rule, traced for one problem."""
+
+    start: Program
+    advance: Program
+    promises_descent: bool = field(metadata={"static": True})
+    looks_ahead: bool = field(metadata={"static": True})
+    searches: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, rule: StepRule, problem: Problem, key: PRNGKeyArray | None) -> Self:
+        point, t = jax.eval_shape(_first_point, problem), jax.ShapeDtypeStruct((), jnp.int32)
+        start, carry = as_program(lambda: varying_as(problem.zeros(), rule.init(problem, problem.x0)))
+        advance, _ = as_program(lambda *inputs: rule.step(problem, *inputs), point, carry, t, key)
+        flags = (bool(getattr(rule, name, False)) for name in ("promises_descent", "looks_ahead", "searches"))
+        return cls(start, advance, *flags)
+
+    def init(self, problem: Problem, x: PyTree) -> PyTree:
+        return self.start()
+
+    def step(self, problem: Problem, point: Point, carry: PyTree, t: Array, key: PRNGKeyArray | None) -> Step:
+        return self.advance(point, carry, t, key)
+
+
+def is_built_in(rule: StepRule) -> bool:
+    """Whether the rule is of a class that `pytree_rule` registered, and no subclass of one."""
+    return type(rule) in _PYTREE_RULES
+
+
+def for_loop(rule: StepRule, problem: Problem, key: PRNGKeyArray | None) -> Rule:
+    """The rule as a pytree."""
+    return rule if is_built_in(rule) else TracedRule.of(rule, problem, key)  # type: ignore[return-value]
+
+
+@shared
+def _first_point(problem: Problem) -> Point:
+    return varying_as(problem.zeros(), problem.at(problem.x0))

@@ -140,7 +140,8 @@ def neighbourhood(x: Any, patterns: Any, beta: Any, mask: Any) -> tuple[Array, A
         near = usable & ~(kernel <= 0)
         density, count, first, offsets = sums
         # Offsets from the first pattern in reach lose no digits, and give one mean for one set of patterns.
-        first = jnp.where(count == 0, rows[near.argmax()], first)
+        is_first = jnp.arange(len(near)) == near.argmax()  # an index would be a gather, which a mesh refuses
+        first = jnp.where(count == 0, jnp.sum(rows, 0, where=is_first[:, None]), first)
         offsets += jnp.sum(rows - first[None], 0, where=near[:, None])
         return density + jnp.sum(kernel, where=near), count + near.sum(dtype=beta.dtype), first, offsets
 

@@ -1,5 +1,6 @@
 """Losses on the state at which a descent ends."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from energy_models.core.adjoints import implicit_if_settled
 from energy_models.core.compilation import call_as_constant
 from energy_models.core.descent import as_state, descend
-from energy_models.core.problem import Energy
+from energy_models.core.problem import Energy, Problem
 from energy_models.core.recording import Record
 from energy_models.core.result import Descent
+from energy_models.core.status import Status
 from energy_models.core.validation import require_count, require_positive_number
 from energy_models.losses._starts import add_noise, keep_clamped
 
@@ -25,7 +28,7 @@ def at_minimum(
     *,
     steps: int | tuple[int, int],
     differentiated: int | None = None,
-    step: Any = 0.1,
+    step: Any = None,
     noise: Float[ArrayLike, ""] | None = None,
     key: PRNGKeyArray | None = None,
     **options: Any,
@@ -34,8 +37,12 @@ def at_minimum(
 
         x = stop_gradient(descend(x0 + noise · ε, steps)),    loss = cost(descend(x, differentiated).activation)
 
-    At a minimum with Hessian H, k differentiated steps of size α give the implicit gradient with
-    α Σ_{i<k} (I − αH)^i in place of H⁻¹. This takes one example; `jax.vmap` batches it.
+    By default one further step is taken. An example that has reached an isolated minimum by then gets the true
+    gradient, by implicit differentiation, and any other gets the gradient of that step.
+    `Descent.derivative` says which.
+
+    `differentiated=k` asks for a truncation instead, which needs no linear solve. At a minimum with Hessian H,
+    k steps of size α put α Σ_{i<k} (I − αH)^i in place of H⁻¹. This takes one example; `jax.vmap` batches it.
 
     Args:
         energy: As in `em.descend`.
@@ -43,8 +50,8 @@ def at_minimum(
         cost: From the last activation to a number, such as its squared error.
         steps: The steps without gradients, or a range (fewest, most) to draw them from uniformly. A range
             always costs the most.
-        differentiated: The further steps with gradients, by default 1. With `implicit=True` there are none,
-            and the gradient is the implicit one.
+        differentiated: The number of further steps whose gradient is taken. With `implicit=True` there are none,
+            and an example that does not meet `tol` gets NaN.
         step: As in `em.descend`, or a range (smallest, largest) to draw a fixed size from, log-uniformly.
         noise: The standard deviation of normal noise on the start, where it is not clamped.
         key: For the ranges, the noise and a random step rule.
@@ -78,24 +85,31 @@ def at_minimum(
 
     if options.get("implicit"):
         if differentiated is not None or random_depth:
-            raise ValueError("implicit=True descends to rest, so it takes neither differentiated nor a range of steps")
+            raise ValueError(
+                "implicit=True descends to a fixed point, so it takes neither differentiated nor a range of steps"
+            )
         run = descend(energy, x0, steps=most, step=step, key=last_key, **options)
         return cost(run.activation), run
 
-    def without_gradients() -> PyTree:
+    def without_gradients() -> tuple[PyTree, Array]:
         record = Record() if random_depth else None
         run = descend(energy, x0, steps=most, step=step, key=first_key, **{**options, "record": record})
         if not random_depth:
-            return run.state
+            return run.state, run.status == Status.CONVERGED
         depth = jax.random.randint(depth_key, (), fewest, most + 1)
-        return jax.tree.map(lambda states: states[depth], run.records)
+        converged = (run.status == Status.CONVERGED) & (depth >= run.steps_taken)
+        return jax.tree.map(lambda states: states[depth], run.records), converged
 
-    differentiated = 1 if differentiated is None else differentiated
-    require_count("differentiated", differentiated, least=1)
-    x = keep_clamped(call_as_constant(without_gradients) if most else jax.lax.stop_gradient(x0), x0, clamp)
+    further = 1 if differentiated is None else differentiated
+    require_count("differentiated", further, least=1)
+    x, converged = call_as_constant(without_gradients) if most else (jax.lax.stop_gradient(x0), False)
+    x = keep_clamped(x, x0, clamp)
     # A stop at `tol` would leave no step to differentiate, and so a gradient of 0.
     options.pop("tol", None)
-    run = descend(energy, x, steps=differentiated, step=step, key=last_key, **options)
+    run = descend(energy, x, steps=further, step=step, key=last_key, **options)
+    if differentiated is None and options.get("edit") is None:
+        posed = {name: options[name] for name in ("args", "activation", "decay", "clamp", "groups") if name in options}
+        run = implicit_if_settled(Problem(energy, x0, **posed), run, x, converged)
     return cost(run.activation), run
 
 
@@ -115,8 +129,9 @@ def equilibrium_propagation(
 
         [∂F_β(x_β)/∂θ − ∂F_−β(x_−β)/∂θ] / 2β,    or one-sided    [∂F_β(x_β)/∂θ − ∂F_0(x_0)/∂θ] / β
 
-    These differ from the implicit gradient by O(β²) and O(β), provided that each descent comes to rest: what
-    it falls short by is divided by β. This takes one example; `jax.vmap` batches it.
+    These differ from the implicit gradient by O(β²) and O(β), provided that each descent converges: what
+    it falls short by is divided by β. So `tol` is multiplied by β.
+    This takes one example; `jax.vmap` batches it.
 
     Args:
         energy: As in `em.descend`.
@@ -128,35 +143,41 @@ def equilibrium_propagation(
         options: Go to `em.descend`: `step`, `args`, `activation`, `clamp`, `tol` and the others.
 
     Returns:
-        The loss, and the free `Descent`, which has no gradient.
+        The loss, and the free `Descent`, which has no gradient. Its `status` is the worst of all the descents',
+        so it is `CONVERGED` only if the nudged ones converged too.
     """
     require_positive_number("nudge", nudge)
     if refused := [name for name in ("implicit", "groups", "edit") if options.get(name)]:
         raise ValueError(f"equilibrium propagation compares the minima of one example, so it cannot take {refused[0]}")
     x0 = as_state(x0)
 
-    def nudged(x: PyTree, beta: Array, steps: int) -> Descent:
+    tol = options.pop("tol", None)
+    finer = None if tol is None else tol * jnp.minimum(nudge, 1)
+
+    def nudged(x: PyTree, beta: Array, steps: int, tol: Any) -> Descent:
         def total(g: PyTree, *args: Any) -> dict[str, Any]:
             return {"energy": total_energy(energy(g, *args)), "nudge": beta * cost(g)}
 
-        return descend(total, x, steps=steps, **options)
+        return descend(total, x, steps=steps, tol=tol, **options)
 
-    free = call_as_constant(lambda: descend(energy, x0, steps=steps, **options))
+    def level(run: Descent, beta: Array) -> tuple[Array, Array]:
+        """F_β at the end of a run, differentiable in all but that state, and the run's status."""
+        there = nudged(keep_clamped(run.state, x0, options.get("clamp")), beta, 0, tol)
+        # The finer tolerance may be beyond the gradient's precision, so a search may stall once it has met the user's.
+        is_precise = (run.status == Status.STALLED) & (there.status == Status.CONVERGED)
+        return there.energy[0], jnp.where(is_precise, there.status, run.status)
 
-    def level(beta: Array) -> Array:
-        x = call_as_constant(lambda: nudged(free.state, beta, steps).state)
-        return level_at(x, beta)
+    def nudged_level(beta: Array) -> tuple[Array, Array]:
+        return level(call_as_constant(lambda: nudged(free.state, beta, steps, finer)), beta)
 
-    def level_at(x: PyTree, beta: Array) -> Array:
-        return nudged(keep_clamped(x, x0, options.get("clamp")), beta, 0).energy[0]
-
-    if symmetric:
-        ahead, behind = jax.vmap(level)(jnp.array([1, -1], free.energy.dtype) * nudge)
-        slope = (ahead - behind) / (2 * nudge)
-    else:
-        beta = jnp.asarray(nudge, free.energy.dtype)
-        slope = (level(beta) - level_at(free.state, 0 * beta)) / nudge
-    return jax.lax.stop_gradient(cost(free.activation)) + (slope - jax.lax.stop_gradient(slope)), free
+    free = call_as_constant(lambda: descend(energy, x0, steps=steps, tol=finer, **options))
+    betas = jnp.array([1, -1] if symmetric else [1], free.energy.dtype) * nudge
+    (levels, statuses), (free_level, status) = jax.vmap(nudged_level)(betas), level(free, 0 * betas[0])
+    slope = (levels[0] - levels[1]) / (2 * nudge) if symmetric else (levels[0] - free_level) / nudge
+    statuses = jnp.append(statuses, status)
+    worst = jnp.where(statuses.max() > Status.CONVERGED, statuses.max(), statuses.min())
+    loss = jax.lax.stop_gradient(cost(free.activation)) + (slope - jax.lax.stop_gradient(slope))
+    return loss, dataclasses.replace(free, status=worst)
 
 
 def total_energy(value: Any) -> Float[Array, ""]:

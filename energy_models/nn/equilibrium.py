@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from energy_models.core.accelerated import Accelerated
 from energy_models.core.backtracking import Backtracking
 from energy_models.core.descent import descend
+from energy_models.core.lbfgs import LBFGS
 from energy_models.core.problem import Point, Problem
 from energy_models.core.result import Descent
 from energy_models.core.rules import Step
@@ -23,7 +24,8 @@ from energy_models.nn.gaussian import LowRankGaussian
 from energy_models.nn.patches import patch_grid, patchify
 
 Picture = Float[Array, "height width C"]
-Rule = Literal["fixed", "backtracking", "accelerated"]
+Rule = Literal["fixed", "backtracking", "accelerated", "lbfgs"]
+_SEARCHES: dict[str, Any] = {"backtracking": Backtracking, "accelerated": Accelerated, "lbfgs": LBFGS}
 
 _FIRST_LOG_WEIGHT = -2.5  # training starts near the Gaussian, whose answer is already good
 
@@ -45,7 +47,7 @@ class EquilibriumET(nnx.Module):
         rank: The rank of the Gaussian.
         context: How many factors each token sees, at most `rank`.
         steps: The most steps of a descent.
-        rule: "accelerated" and "backtracking" guarantee descent. "fixed" takes the step that they try first,
+        rule: "accelerated", "backtracking" and "lbfgs" never rise. "fixed" takes the step that they try first,
             the Gaussian's least variance.
         tol: Stop once no pixel's slope exceeds this, in units of the Gaussian's least standard deviation.
         restarts: The number of starts, of which the lowest final energy wins. The first is the mean image,
@@ -67,7 +69,7 @@ class EquilibriumET(nnx.Module):
         restarts: int = 1,
         rngs: nnx.Rngs,
     ) -> None:
-        require_choice("rule", rule, ("fixed", "backtracking", "accelerated"))
+        require_choice("rule", rule, ("fixed", *_SEARCHES))
         require_count("context", context)
         if context > rank:
             raise ValueError(f"context must be at most the rank, {rank}, got {context}")
@@ -117,7 +119,7 @@ class EquilibriumET(nnx.Module):
         start, visible = self._start(image, hidden)
         least = jnp.min(self.gaussian.scale[...])
         size = least**2  # the Gaussian's curvature is at most 1 / size
-        step = {"fixed": size, "backtracking": Backtracking(size), "accelerated": Accelerated(size)}[self.rule]
+        step = size if self.rule == "fixed" else _SEARCHES[self.rule](size)
         energy = functools.partial(self.energy, hidden=hidden, gaussian_only=gaussian_only)
         key = jax.random.key(0) if key is None else key
         options = {"steps": self.steps, "step": step, "tol": self.tol / least, "clamp": visible, "key": key, **options}
@@ -145,7 +147,8 @@ class EquilibriumET(nnx.Module):
             return jnp.mean((y - image) ** 2, where=~visible) / self.gaussian.std[...] ** 2
 
         energy = functools.partial(self.energy, hidden=hidden)
-        return at_minimum(energy, start, cost, steps=steps - 1, step=rule, clamp=visible, recompute=False)[0]
+        options: dict[str, Any] = {"step": rule, "clamp": visible, "recompute": False}
+        return at_minimum(energy, start, cost, steps=steps - 1, differentiated=1, **options)[0]
 
     @property
     def _mean(self) -> Picture:

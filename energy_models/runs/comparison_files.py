@@ -21,6 +21,7 @@ _MARK = "comparison.json"
 _BESIDE_SCORES = {
     "study.linear_probe.accuracy": "linear probe's accuracy",
     "descent.rose": "examples whose energy rose",
+    "descent.non_finite": "examples whose energy was not finite",
     "parameters": "parameters",
     "flops": "operations per prediction",
     "steps": "steps",

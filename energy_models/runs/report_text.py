@@ -74,6 +74,12 @@ def verdict(results: Mapping[str, Any]) -> str:
     caveat = "" if descent.get("promised", True) else " This model's update is not promised to descend."
     if descent.get("stalled"):
         caveat += f" On {descent['stalled']} the descent stalled: no step gave the fall that the gradient promised."
+    if descent.get("non_finite"):
+        others = f" It rose on {descent['rose']:,} others." if descent["rose"] else ""
+        return (
+            f"The energy was NaN or infinite on {descent['non_finite']:,} of {count:,} test examples. Their answers "
+            f"mean nothing, so the run has no test scores.{others}{caveat}"
+        )
     if descent["rose"] == 0:
         where = "the test data" if count == 1 else f"all {count:,} test examples"
         return f"No energy rose: it fell or stayed level at every step of the descent, on {where}.{caveat}"

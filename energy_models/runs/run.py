@@ -47,7 +47,7 @@ from energy_models.training.unused import require_all_used, without_unused
 Model = TypeVar("Model")
 logger = logging.getLogger(__name__)
 
-_RULES = ("fixed", "backtracking", "accelerated")
+_RULES = ("fixed", "backtracking", "accelerated", "lbfgs")
 _FOR_TRAINING = ("steps", "seed", "start_from", "optimizer", "eval_every", "early_stopping", "weight_average")
 
 
@@ -134,7 +134,7 @@ class Run:
                 the run was trained on are left out, and counted as "left_out".
             split: "train", "validation", or another split of the data or the task, in place of "test".
             descent_steps: The length of each descent.
-            rule: Its step rule: "fixed", "backtracking" or "accelerated".
+            rule: Its step rule: "fixed", "backtracking", "accelerated" or "lbfgs".
             restarts: Its number of starts, of which the lowest final energy wins.
             encoding: Of the data's text files, if it is not the run's.
 

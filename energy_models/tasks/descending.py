@@ -7,13 +7,14 @@ from flax import nnx
 
 from energy_models.core.accelerated import Accelerated
 from energy_models.core.backtracking import Backtracking
+from energy_models.core.lbfgs import LBFGS
 from energy_models.errors import InputError
 from energy_models.nn import ETBlock, HopfieldAssociation, RelationalAttention, Workspace
 from energy_models.nn.abstractor import AbstractorLayer
 from energy_models.tasks.parts import TakesParts
 from energy_models.training.task import Facts, Fold, Task, task_name
 
-_SEARCHES: dict[str, Any] = {"backtracking": Backtracking, "accelerated": Accelerated}
+_SEARCHES: dict[str, Any] = {"backtracking": Backtracking, "accelerated": Accelerated, "lbfgs": LBFGS}
 
 
 class Descending(TakesParts):
@@ -24,7 +25,7 @@ class Descending(TakesParts):
         return self.model.kind == "et"
 
     def step_rule(self, name: str) -> Any:
-        """An `ETBlock`'s step, for "fixed", "backtracking" or "accelerated"."""
+        """An `ETBlock`'s step, for "fixed", "backtracking", "accelerated" or "lbfgs"."""
         return self.model.step if name == "fixed" else _SEARCHES[name](self.model.step)
 
     def of_kind(self, advice: str = "") -> str:

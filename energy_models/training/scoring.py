@@ -18,7 +18,7 @@ from energy_models.training.step import check_descents, descents_among
 from energy_models.training.task import ENERGY_CURVES, Scores
 
 Values = dict[str, np.ndarray]
-_VERDICT = ("rose", "worst_rise", "promised", "stalled", ENERGY_CURVES)
+_VERDICT = ("rose", "non_finite", "worst_rise", "promised", "stalled", ENERGY_CURVES)
 _EXAMPLES_WITH_CURVES = 256
 
 
@@ -52,8 +52,9 @@ class Scorer:
         return [{name: values[i, :count] for name, values in joined.items()} for i, count in enumerate(counts)]
 
     def scores(self, values: Values) -> Scores:
-        """One model's scores."""
-        return self.models.task.summarise({name: value for name, value in values.items() if name not in _VERDICT})
+        """One model's scores. They are NaN if any answer rests on an energy that is not finite."""
+        scores = self.models.task.summarise({name: value for name, value in values.items() if name not in _VERDICT})
+        return dict.fromkeys(scores, float("nan")) if np.any(values.get("non_finite", False)) else scores
 
 
 def _score_batch(models: Models, weights: Weights, batch: PyTree, places: Array) -> dict[str, Array]:
@@ -111,6 +112,7 @@ def descent_verdict(values: Sequence[Values], sources: Sequence[int]) -> dict[st
     return {
         "examples": sum(len(group[0]["rose"]) for group in groups),
         "rose": count("rose"),
+        "non_finite": count("non_finite"),
         "worst_rise": float(np.max([one["worst_rise"].max() for one in values])),
         "stalled": count("stalled"),
         "promised": all(one["promised"].all() for one in values),

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from energy_models.core.checks import check_monotone
 from energy_models.core.precision import widen
 from energy_models.core.result import Descent
+from energy_models.core.status import Status
 from energy_models.nn.accumulation import split_batch
 from energy_models.training.averaging import Params, in_types_of
 from energy_models.training.models import Models, Weights
@@ -52,13 +53,16 @@ def train_step(
 
 
 def check_descents(values: Mapping[str, Any], leading_axes: int) -> dict[str, Array]:
-    """Replace the `Descent`s in a dict by "rose", "worst_rise" and "energy_curves", reduced to their leading axes."""
+    """Replace the `Descent`s in a dict by "rose", "non_finite", "worst_rise" and "energy_curves" for each example."""
     checked = {name: value for name, value in values.items() if not _holds_descents(value)}
     for run in (runs := descents_among(values)):
         verdict = check_monotone(run)
         rest = range(leading_axes, verdict.ok.ndim)
-        worst = jnp.where(verdict.ok, 0, verdict.worst_rise).max(rest)
-        checked["rose"] = checked.get("rose", False) | ~verdict.ok.all(rest)
+        non_finite = run.status == Status.NON_FINITE
+        rose = ~verdict.ok & ~non_finite
+        worst = jnp.where(rose, verdict.worst_rise, 0).max(rest)
+        checked["rose"] = checked.get("rose", False) | rose.any(rest)
+        checked["non_finite"] = checked.get("non_finite", False) | non_finite.any(rest)
         checked["worst_rise"] = jnp.maximum(checked.get("worst_rise", 0), worst)
     return checked | ({ENERGY_CURVES: _energy_curves(runs, leading_axes)} if runs else {})
 
@@ -111,5 +115,10 @@ def _mean_curves(curves: Float[Array, "*batch descents steps+1"]) -> Float[Array
 
 
 def _combine(metrics: Mapping[str, Array]) -> dict[str, Array]:
-    reductions: dict[str, Any] = {"rose": jnp.sum, "worst_rise": jnp.max, ENERGY_CURVES: _mean_curves}
+    reductions: dict[str, Any] = {
+        "rose": jnp.sum,
+        "non_finite": jnp.sum,
+        "worst_rise": jnp.max,
+        ENERGY_CURVES: _mean_curves,
+    }
     return {name: reductions.get(name, jnp.mean)(value) for name, value in metrics.items()}

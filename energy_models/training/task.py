@@ -34,7 +34,9 @@ Facts = dict[str, Any]
 Scores = dict[str, float]
 
 ENERGY_CURVES = "energy_curves"
-_LOGGED = frozenset({"step", "loss", "gradient_norm", "rose", "worst_rise", "promised", "stalled", ENERGY_CURVES})
+_LOGGED = frozenset(
+    {"step", "loss", "gradient_norm", "rose", "non_finite", "worst_rise", "promised", "stalled", ENERGY_CURVES}
+)
 
 
 @dataclass(frozen=True)
@@ -302,7 +304,7 @@ class Task:
 
         Args:
             steps: The length of each descent, or None to keep it.
-            rule: "fixed", "backtracking" or "accelerated", or None to keep it.
+            rule: "fixed", "backtracking", "accelerated" or "lbfgs", or None to keep it.
             restarts: The number of starts, of which the lowest final energy wins, or None to keep it.
         """
         asked = {"--descent-steps": steps, "--rule": rule, "--restarts": restarts}

@@ -40,7 +40,7 @@ def test_catches_a_negative_gain(reference):
     @jax.jit
     def descend(gamma):  # traced, so that it is not refused
         norm = em.LayerNorm(gamma, r["delta"])
-        return em.descend(em.energies.dense_memory, r["x0"], steps=20, args=(r["xi"],), activation=norm)
+        return em.descend(em.energies.dense_memory, r["x0"], steps=20, step=0.1, args=(r["xi"],), activation=norm)
 
     assert em.check_monotone(descend(1.3)).ok
     assert em.check_monotone(descend(-1.3)).first_rise == 0

@@ -136,7 +136,7 @@ def test_training_stores_states_and_not_the_insides_of_steps():
 
 def training_on_long_attention(steps):
     def loss(w, x):
-        return em.descend(lambda g: em.energies.attention(g, w, w, 1.0), x, steps=steps).state.sum()
+        return em.descend(lambda g: em.energies.attention(g, w, w, 1.0), x, steps=steps, step=0.1).state.sum()
 
     return jax.jit(jax.grad(loss)).lower(jnp.ones((2, 16, 8)), jnp.ones((600, 16))).compile()
 

@@ -228,7 +228,7 @@ def test_packed_groups_equal_separate_descents(step, reference, assert_close, fl
 
 def test_one_groups_rise_does_not_hide_in_the_sum():
     stiffness, groups = jnp.array([1.0, 25.0]), em.Groups(np.arange(2), 2)
-    run = em.descend(lambda g: stiffness * g**2 / 2, jnp.array([100.0, 0.1]), steps=3, groups=groups)
+    run = em.descend(lambda g: stiffness * g**2 / 2, jnp.array([100.0, 0.1]), steps=3, step=0.1, groups=groups)
     assert em.check_monotone(run.energy.sum(0)).ok
     assert em.check_monotone(run).ok.tolist() == [True, False]
 

@@ -98,9 +98,9 @@ def test_only_the_examples_that_are_not_at_rest_get_nan():
 
 def test_a_search_that_stops_short_of_tol_is_not_at_rest():
     run = em.descend(
-        lambda g: 1e9 + jnp.cosh(g - 1), 0.0, steps=50, step=em.Backtracking(0.3), tol=1e-12, implicit=True
+        lambda g: jnp.abs(g - 1) + g**2 / 4, 0.3, steps=200, step=em.Backtracking(), tol=0.1, implicit=True
     )
-    assert run.status == em.Status.STALLED
+    assert (run.status, run.derivative) == (em.Status.STALLED, em.Derivative.UNDEFINED)
 
 
 def test_a_valley_has_no_implicit_gradient():

@@ -127,3 +127,47 @@ def test_annealing_finds_the_weights_and_the_variance_in_32_steps(noise, true_va
 def test_bad_settings_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_annealing_is_not_thrown_by_levels_that_are_nearly_equal():
+    def variance(gap):
+        upper, lower = jnp.geomspace(20, 1, 16), jnp.geomspace(1, 0.02, 21)[1:]
+        levels, keys = jnp.concatenate([upper, 1 - gap[None], lower]), jax.random.split(jax.random.key(0))
+        start = 401**0.5 * jax.random.normal(keys[0], (20_000,)), levels[0]
+        run = em.descend(
+            lambda s: jnp.sum(s[0] ** 2) / (2 + 2 * s[1] ** 2), start, steps=37, step=em.Annealed(levels), key=keys[1]
+        )
+        return run.state[0].var()
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(variance))(np.float32([0.1, 0.03, 1e-2, 1e-3, 1e-5])), 1, atol=0.06)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_annealing_refuses_another_number_of_steps_than_of_levels(steps):
+    with pytest.raises(ValueError, match=f"2 levels and steps is {steps}. Pass steps=2"):
+        em.descend(sum, (1.0, 2.0), steps=steps, step=em.Annealed([2.0, 1.0], noise=0.0))
+
+
+@pytest.mark.parametrize("kind", [em.Langevin, em.AdjustedLangevin])
+def test_langevin_refuses_an_activation_and_its_advice_works(kind):
+    options = {"steps": 300, "step": kind(0.1), "key": jax.random.key(0)}
+    with pytest.raises(ValueError, match="only under the identity"):
+        em.descend(lambda g: 2 * (g - 0.3) ** 2, 0.0, activation=em.hopfield.lagrangians.tanh(), **options)
+    if kind is em.Langevin:
+        options["step"] = kind(0.1, samples=False)
+        assert em.descend(jnp.square, 0.0, activation=em.hopfield.lagrangians.tanh(), **options).state != 0
+        return
+    groups = em.Groups(np.arange(8000), 8000)
+    run = em.descend(
+        lambda g: jnp.where(jnp.abs(g) < 1, 2 * (g - 0.3) ** 2, jnp.inf), jnp.zeros(8000), groups=groups, **options
+    )
+    assert run.state.mean() == pytest.approx(0.226, abs=0.015)
+
+
+def test_a_chain_that_cannot_sample_says_so():
+    def status(x, constant):
+        rule, key = em.AdjustedLangevin(0.3), jax.random.key(0)
+        return em.descend(lambda g: jnp.linalg.norm(g) + constant, x, steps=200, step=rule, key=key).status
+
+    found = jax.vmap(status)(np.float32([[0, 0], [1, 1], [1, 1], [1, 1]]), np.float32([0, 1e8, 1e4, 0]))
+    assert found.tolist() == [em.Status.STALLED] * 2 + [em.Status.STEP_LIMIT] * 2

@@ -149,3 +149,15 @@ def test_groups_have_implicit_gradients_of_their_own(decay):
     np.testing.assert_allclose(gradient[:, :2], weights[:, :2, None] * expected[None], rtol=1e-4)
     assert np.isnan(gradient[0, 2]).all()
     assert (gradient[1, 2] == 0).all()
+
+
+@pytest.mark.parametrize("step", [0.1, None, em.LBFGS()], ids=["fixed", "default", "lbfgs"])
+def test_a_gradient_may_be_taken_outside_vmap_where_only_some_results_depend_on_the_example(step):
+    def loss(centre):
+        def one(constant):
+            run = em.descend(lambda g: {"bowl": (g - centre) ** 2, "level": constant}, 0.0, steps=60, step=step)
+            return run.state + run.terms["bowl"][0] + run.energy[-1]
+
+        return jax.vmap(one)(jnp.arange(3.0)).mean()
+
+    np.testing.assert_allclose(jax.jit(jax.grad(loss))(2.0), 5, rtol=1e-4)

@@ -15,7 +15,7 @@ import energy_models as em
 def test_sharding_changes_neither_verdict_nor_gradient():
     done = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == ["0.1", "Backtracking", "Accelerated"]
+    assert done.stdout.split() == ["0.1", "Backtracking", "Accelerated", "LBFGS"]
 
 
 def compare(mesh, **options):
@@ -68,7 +68,7 @@ if __name__ == "__main__":
     trace_retrievals(mesh)
     compare(mesh, step=0.1, tol=1e-5)
     print(0.1)
-    for kind in (em.Backtracking, em.Accelerated):
+    for kind in (em.Backtracking, em.Accelerated, em.LBFGS):
         with jax.set_mesh(mesh):
             rule = kind()
         compare(mesh, step=rule)

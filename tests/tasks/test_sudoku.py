@@ -13,8 +13,7 @@ from energy_models.data import sudoku
 from energy_models.kernels.entmax import entmax
 from energy_models.tasks import Sudoku, SudokuSettings
 from energy_models.tasks.lookup import configure
-from energy_models.tasks.sudoku.models import RULES
-from energy_models.tasks.sudoku.simplex import Projected, Simplex, project, sparsemax_loss
+from energy_models.tasks.sudoku.models import RULES, sparsemax_loss
 from energy_models.training.wrapping import as_dataset
 
 PUZZLES, SOLUTIONS = sudoku.generate(8, seed=99)
@@ -46,6 +45,7 @@ def command(capsys, monkeypatch):
 
 
 def test_the_projection_is_the_sparsemax_and_the_gradient_of_its_lagrangian(rng, assert_close, float64):
+    project = em.Simplex()
     x = rng.normal(size=(40, 9)) * np.geomspace(0.01, 10, 40)[:, None]
     shares, target = jax.jit(project)(x), np.eye(9)[rng.integers(9, size=40)]
     assert_close(shares, jax.jit(jax.vmap(lambda row: entmax(row, 2)[0]))(x))
@@ -57,7 +57,7 @@ def test_the_projection_is_the_sparsemax_and_the_gradient_of_its_lagrangian(rng,
 def test_each_rule_finds_a_minimum_on_the_simplex_from_a_wrong_corner(rule):
     wanted, start = jnp.array([0.9, 0.5, -1.0]), jnp.array([0.0, 0.0, 500.0])
     run = em.descend(
-        lambda p: jnp.sum((p - wanted) ** 2) / 2, start, steps=40, step=Projected(RULES[rule]), activation=Simplex()
+        lambda p: jnp.sum((p - wanted) ** 2) / 2, start, steps=40, step=RULES[rule], activation=em.Simplex()
     )
     em.assert_monotone(run)
     assert run.status != em.Status.STALLED

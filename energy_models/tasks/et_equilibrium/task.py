@@ -60,7 +60,7 @@ class EquilibriumSettings(PartSettings):
     steps: int = 512
     """The most steps of the descent that gives an answer."""
     rule: Rule = "accelerated"
-    """Its step rule. The two searches guarantee that the energy never rises."""
+    """Its step rule. Only "fixed" can let the energy rise."""
     tol: float = 2e-3
     """It stops once no pixel's slope exceeds this, in units of the Gaussian's least standard deviation."""
     restarts: int = 1

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import PRNGKeyArray
 
 from energy_models.core.langevin import Langevin
+from energy_models.errors import InputError
 from energy_models.nn import ETBlock, GraphBlock
 from energy_models.nn.et_block import MemoryKind
 from energy_models.tasks import migration
@@ -58,7 +59,11 @@ class Stack(PartSettings):
 
     def training_options(self, key: PRNGKeyArray) -> dict[str, Any]:
         """What a descent gets in training: the fixed step, with noise if there is any."""
-        return {"step": Langevin(self.step, self.noise**2 / 2), "key": key} if self.noise else {"step": self.step}
+        return (
+            {"step": Langevin(self.step, self.noise**2 / 2, samples=False), "key": key}
+            if self.noise
+            else {"step": self.step}
+        )
 
 
 class OnGraphs(Descending):
@@ -76,6 +81,11 @@ class OnGraphs(Descending):
         ]
 
     def step_rule(self, name: str) -> Any:
+        if name == "lbfgs":
+            raise InputError(
+                "this model cannot honour --rule lbfgs: a search may only shorten the step that it was trained with. "
+                "Use --rule accelerated."
+            )
         rule = super().step_rule(name)  # a search only shortens the step that the model was trained with
         return rule if name == "fixed" else dataclasses.replace(rule, max_step=self.model.step)
 

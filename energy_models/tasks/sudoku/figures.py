@@ -6,18 +6,18 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from energy_models.core.activations import Simplex
 from energy_models.core.recording import Record
 from energy_models.data import sudoku
 from energy_models.plot.style import ALARM, axes, captioned, colour_bar
 from energy_models.tasks.sudoku.models import HopfieldSudoku, SudokuModel
-from energy_models.tasks.sudoku.simplex import project
 
 _PANELS = 5
 
 
 def resolving(model: SudokuModel, puzzle: Int[np.ndarray, " 81"]) -> Figure:
     """One puzzle's shares at five steps of its descent, above its energy."""
-    run = model.descend(jnp.asarray(puzzle), record=Record(project))
+    run = model.descend(jnp.asarray(puzzle), record=Record(Simplex()))
     last = max(int(run.steps_taken), 1)
     shown = np.unique([0, *np.geomspace(max(last / 16, 1), last, _PANELS - 1).round().astype(int)])
     figure = captioned(

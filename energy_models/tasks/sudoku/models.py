@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from energy_models import energies, losses
 from energy_models.core.accelerated import Accelerated
+from energy_models.core.activations import Simplex
 from energy_models.core.backtracking import Backtracking
 from energy_models.core.descent import descend
 from energy_models.core.result import Descent
@@ -21,7 +22,6 @@ from energy_models.data.sudoku import UNITS
 from energy_models.nn import ETAttention, Heads
 from energy_models.nn.et_terms import as_term
 from energy_models.tasks.parts import PartSettings
-from energy_models.tasks.sudoku.simplex import Projected, Simplex
 from energy_models.training.settings import require_range
 
 Grid = Int[Array, " 81"]
@@ -75,6 +75,11 @@ def as_shares(grid: Grid) -> Shares:
     return jnp.where(digits[:, None] > 0, jax.nn.one_hot(digits - 1, 9), 1 / 9)
 
 
+def sparsemax_loss(x: Float[Array, "... K"], target: Float[Array, "... K"]) -> Float[Array, " ..."]:
+    """L(x) − ⟨x, target⟩ + ½‖target‖², whose gradient Simplex()(x) − target does not vanish at a wrong corner."""
+    return Simplex().lagrangian(x) - jnp.sum(target * (x - target / 2), -1)  # type: ignore[no-any-return]
+
+
 def rounded(state: Float[Array, "... 81 9"]) -> Int[Array, "... 81"]:
     """Each cell's digit of the largest share."""
     return (state.argmax(-1) + 1).astype(jnp.uint8)
@@ -114,7 +119,7 @@ class SudokuModel(nnx.Module):
 
     def descend_from(self, start: Shares, puzzle: Grid, *, step: StepRule | None = None, **options: Any) -> Descent:
         """One projected descent. `options` go to `em.descend`, and override the model's own."""
-        options = {"steps": self.steps, "step": Projected(step or RULES[self.rule]), **options}
+        options = {"steps": self.steps, "step": step or RULES[self.rule], **options}
         return descend(self.energy, start, activation=Simplex(), clamp=puzzle[:, None] > 0, **options)
 
 

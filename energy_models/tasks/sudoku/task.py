@@ -30,8 +30,8 @@ from energy_models.tasks.sudoku.models import (
     SudokuSettings,
     as_shares,
     rounded,
+    sparsemax_loss,
 )
-from energy_models.tasks.sudoku.simplex import sparsemax_loss
 from energy_models.training.about import About, Label
 from energy_models.training.batches import at_most
 from energy_models.training.copies import count_repeats, without_copies
@@ -127,6 +127,11 @@ class Sudoku(ReportsConvergence, ReadsText, TakesParts):
         return unused | ({"generated": "the puzzles come from --data"} if self.data else {})
 
     def with_descent(self, *, steps: int | None, rule: str | None, restarts: int | None) -> Task:
+        if rule == "lbfgs":
+            raise InputError(
+                "this model cannot honour --rule lbfgs: its state lies on a simplex, where a share of 0 has no slope "
+                "from which to learn the curvature. Use --rule accelerated."
+            )
         changes: dict[str, Any] = {"descent_steps": steps, "rule": rule, "restarts": restarts}
         return dataclasses.replace(self, **{name: value for name, value in changes.items() if value is not None})
 

@@ -1,0 +1,44 @@
+"""A small state of many arrays as one vector, so that the time to compile a rule does not grow with their number."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from energy_models.core.compilation import shared
+
+_FEWEST_ARRAYS, _MOST_ENTRIES = 3, 2**14
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Layout:
+    """Where each array of a state lies in the vector."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, x: PyTree) -> Self | None:
+        """None if the state is not worth flattening, or its arrays differ in type or are on a mesh."""
+        leaves, structure = jax.tree.flatten(x)
+        is_plain = len({leaf.dtype for leaf in leaves}) == 1 and all(jax.typeof(a).sharding.mesh.empty for a in leaves)
+        if not is_plain or len(leaves) < _FEWEST_ARRAYS or sum(leaf.size for leaf in leaves) > _MOST_ENTRIES:
+            return None
+        return cls(structure, tuple(leaf.shape for leaf in leaves))
+
+    @shared
+    def flatten(self, x: PyTree) -> Array:
+        """The vector of a state, or of masks that broadcast to it."""
+        leaves = zip(jax.tree.leaves(x), self.shapes, strict=True)
+        return jnp.concatenate([jnp.broadcast_to(leaf, shape).ravel() for leaf, shape in leaves])
+
+    @shared
+    def unflatten(self, vector: Array) -> PyTree:
+        """The state of a vector."""
+        parts = jnp.split(vector, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]]))
+        return self.structure.unflatten([part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)])
