@@ -38,12 +38,14 @@ nav:
           - Sudoku: notebooks/08_sudoku.md
           - Your own attention: notebooks/09_your_own_attention.md
           - From memory to generation: notebooks/10_from_memory_to_generation.md
+          - A memory of pictures: notebooks/11_a_memory_of_pictures.md
   - Models:
       - Energy Transformer: energy-transformer.md
       - Generating images: density.md
       - On graphs: graphs.md
       - On text: language.md
       - Hopfield networks: hopfield.md
+      - A memory: memory.md
       - Sudoku: sudoku.md
       - Associative Transformer: associative-transformer.md
       - Abstractors: abstractors.md

@@ -31,6 +31,7 @@ SMALL = {
     "08": {"(250, 256)": "(2, 8)", "3532": "64", "descent_steps=256": "descent_steps=4", "16, 32, 64, 256)": "4)"},
     "09": {"steps=400": "steps=2", "eval_examples=96": "eval_examples=16", "32_768": "8"},
     "10": {"steps=2000": "steps=2", "(3000, 64)": "(2, 4)", "(49, 48), ": ""},
+    "11": {"COUNT = 200": "COUNT = 40"},
 }
 
 # What the prose says of the printed output: a pattern, in which # is a number, and a condition on those numbers.
@@ -67,6 +68,10 @@ CLAIMS = {
         ("4 points: # memories, # new.*24 points: # memories, # new", lambda a, b, c, d: a == 4 and b == 0 < min(c, d)),
         ("1000 points: # memories, # new", lambda memories, new: memories == 0 < new),
         ("4 points: samples fill #.*1000 points: samples fill #", lambda few, many: few <= 8 and many >= 33),
+    ],
+    "11": [
+        ("themselves: # of #.*half: # of.*came back: #", lambda a, count, b, back: a == b == count and back == 0),
+        ("one class: #% of those that merged, #%", lambda merged, anyhow: merged > 2 * anyhow),
     ],
 }
 

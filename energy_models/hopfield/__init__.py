@@ -1,12 +1,16 @@
-"""Associative memories on the descent core: retrieval, the step rules that some need, and hierarchies."""
+"""Associative memories on the descent core: `Memory`, retrieval, the step rules that some need, and hierarchies."""
 
 from energy_models.hopfield import lagrangians
+from energy_models.hopfield._attractors import Attractors, MergeTree
 from energy_models.hopfield._hierarchy import Convolution, Dense, Hierarchy, LayerSweep
 from energy_models.hopfield._mean_shift import MeanShift
+from energy_models.hopfield._memory import Memory
+from energy_models.hopfield._recalling import Recalled
 from energy_models.hopfield._sweeps import BinarySweep, ClassicalSweep, DenseSweep, hebbian
 from energy_models.hopfield.retrieval import pattern_weights
 
 __all__ = [
+    "Attractors",
     "BinarySweep",
     "ClassicalSweep",
     "Convolution",
@@ -15,6 +19,9 @@ __all__ = [
     "Hierarchy",
     "LayerSweep",
     "MeanShift",
+    "Memory",
+    "MergeTree",
+    "Recalled",
     "hebbian",
     "lagrangians",
     "pattern_weights",

@@ -5,6 +5,7 @@ centre, and the distances that cancel even there, which are few in most stores, 
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,6 +13,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import auto_axes
 from jaxtyping import Array, Bool, Float, Int
 
 from energy_models.core.batching import if_any, varying_as
@@ -86,7 +88,10 @@ def half_distances(
 
     # Most often only one has cancelled, the pattern that is being recalled.
     last = jnp.max(jnp.where(cancelled, jnp.arange(len(rows)), 0))
-    exact = jnp.broadcast_to(_half_square(x - rows[last], known), quick.shape)
+    like_x = jax.typeof(x).sharding  # explicit axes refuse a plain gather by sharded queries
+    take = auto_axes(operator.getitem, out_sharding=like_x) if like_x.mesh.explicit_axes else operator.getitem
+    row = take(rows, last)
+    exact = jnp.broadcast_to(_half_square(x - row, known), quick.shape)
     several = jnp.any(cancelled & (jnp.arange(len(rows)) < last))
     exact = if_any(several, lambda: _from_differences(x, rows, cancelled, known), exact)
     return jnp.where(cancelled, exact, quick)

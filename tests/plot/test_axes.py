@@ -19,14 +19,17 @@ def wells(g):
     return (g[0] ** 2 - 1) ** 2 + g[1] ** 2
 
 
+TREE = em.hopfield.MergeTree(np.array([8.0, 2.0]), np.arange(2), np.array([[0, 1], [0, 0]]))
 ARGUMENTS = {
     "animation": lambda: (descent(), np.zeros((3, 2, 2))),
+    "attractor_count": lambda: (TREE,),
     "barrier": lambda: (em.analysis.barrier(wells, np.array([-1.0, 0]), np.array([1.0, 0])),),
     "census": lambda: (em.analysis.Census(None, None, np.array([-1.0]), np.array([2]), np.array([0, 0])),),
     "energy": lambda: (descent(),),
     "graph": lambda: ([0], [1], [0.0, 1.0]),
     "image_grid": lambda: (np.zeros((1, 1, 2, 2, 1)),),
     "learning_curve": lambda: ({"model": {10: {"accuracy": 0.5}}},),
+    "merge_tree": lambda: (TREE,),
     "patch_map": lambda: (np.zeros((2, 2)), np.arange(4)),
     "plane": lambda: (em.analysis.plane(bowl, np.eye(2), points=3),),
     "recall": lambda: (em.analysis.capacity_curve(4, [1], sets=1, starts=1, separation="classical"),),
