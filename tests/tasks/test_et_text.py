@@ -16,7 +16,7 @@ from energy_models.tasks.et_text import ngrams
 from energy_models.tasks.et_text.windows import Windows
 
 # Easy to predict, and yet no passage of 64 characters stands twice.
-TEXT = "".join(f"the café's cat, sat on the mat {number:02}\n" for number in range(60))
+TEXT = "".join(f"the café's cat, sat on the mat {one}{other}\n" for one in "ABCDEF" for other in "ABCDEFGHIJ")
 SMALL = {"context": 12, "batch_size": 8, "model": TextSettings(dim=16, heads=2, head_dim=8, memories=32, blocks=2)}
 
 
