@@ -33,8 +33,8 @@ def wells(coupling: Any) -> Callable[[Any], Any]:
     return lambda g: jnp.sum((g**2 - 1) ** 2) + coupling * jnp.sum(jnp.diff(g) ** 2)
 
 
-def of_leaves(_: Any) -> Callable[[Any], Any]:
-    return lambda g: sum(jnp.sum((leaf**2 - 1) ** 2) for leaf in g)
+def of_leaves(g: list[Any]) -> Any:
+    return sum(jnp.sum((leaf**2 - 1) ** 2) for leaf in g)
 
 
 def descend(rule: str, energy: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
@@ -64,7 +64,7 @@ def calls(case: str, rule: str) -> list[Callable[[], Any]]:
     if case == "grad":
         return [lambda: jax.grad(loss)(0.5)] * 2
     leaves = [jax.device_put(START + number / 100) for number in range(int(case))]
-    return [lambda: jax.jit(lambda x: descend(rule, of_leaves(None), x))(leaves)]
+    return [lambda: descend(rule, of_leaves, leaves)]
 
 
 def measure_here(case: str, rule: str) -> list[tuple[float, int]]:
@@ -106,7 +106,7 @@ def main(repeats: int) -> None:
         row(f"{name}, {rule}", measure(case, "hand", repeats)[-1, 0], measure(case, rule, repeats)[-1])
     for leaves in ("3", "30"):
         theirs, ours = (measure(leaves, rule, repeats)[0] for rule in ("hand", "Accelerated"))
-        row(f"First `jit`, {leaves} leaves, Accelerated", theirs[0], ours)
+        row(f"First call, {leaves} leaves, Accelerated", theirs[0], ours)
 
 
 if __name__ == "__main__":

@@ -225,7 +225,7 @@ class Partwise:
                     f"activation must be em.LayerNorm(...), em.Lagrangian(fn), or a pytree of them, got {activations!r}"
                 )
             if getattr(part, "__annotations__", {}).get("return") is Lagrangian:
-                name = part.__name__
+                name = getattr(part, "__name__", "it")
                 raise TypeError(f"{name} is a function that makes an activation, so call it: activation={name}()")
         return cls([Identity() if part is None else part for part in parts], structure)
 

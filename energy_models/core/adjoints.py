@@ -10,6 +10,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ def implicit(loop: Loop) -> tuple[Descent, Doubts]:
     run, doubts = _with_doubts(loop, _constant(jax.lax.stop_gradient(loop)))
     problem, converged = loop.problem, run.status == Status.CONVERGED
     start = problem.keep_clamped(run.state, problem.x0)
-    values = varying_as(converged, (start, run.activation, *_last(run)))
+    values: Any = varying_as(converged, (start, run.activation, *_last(run)))
     x, g, *last = with_derivative(values, fixed_point, problem, start, converged)
     run = _ending_at(run, _along(run), x, g, Reading(*last))
     return _labelled(run, jnp.where(converged, Derivative.IMPLICIT, Derivative.UNDEFINED)), doubts
@@ -92,7 +93,7 @@ def unless_it_rises(loop: Loop) -> tuple[Descent, Bool[Array, ""]]:
 
 
 @shared
-def implicit_if_settled(problem: Problem, run: Descent, start: PyTree, converged: Bool[Array, "*groups"]) -> Descent:
+def implicit_if_settled(problem: Problem, run: Descent, start: PyTree, converged: Bool[Any, "*groups"]) -> Descent:
     """A run from `start`, with its end differentiated implicitly for each example that is at an isolated minimum.
 
     The linear solves that tell are made only for an example that had `converged` before, or that has hardly moved.

@@ -99,7 +99,9 @@ def shared(fn: Function) -> Function:
     @functools.wraps(fn)
     def call(*args: Any) -> Any:
         leaves, structure = jax.tree.flatten(args)
-        return _jitted(fn, structure)(*leaves)
+        # JAX's cache tells no mesh from an empty one, which it sets inside a derivative rule.
+        with jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
+            return _jitted(fn, structure)(*leaves)
 
     return cast(Function, call)
 

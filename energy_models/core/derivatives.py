@@ -33,7 +33,8 @@ class Varied(NamedTuple):
             return fn(self.structure.unflatten([varied.get(i, leaf) for i, leaf in enumerate(self.leaves)]), *others)
 
         own = {i: self.leaves[i] for i in self.tangents}, self.tangents
-        return jax.jvp(of_varied, *zip(own, *pairs, strict=True))
+        primals, tangents = zip(own, *pairs, strict=True)
+        return jax.jvp(of_varied, primals, tangents)
 
 
 def _with_rule(fn: Callable[[Any], Value], rule: Callable[[Callable[[], Value], Varied], Any], inputs: PyTree) -> Value:
@@ -45,7 +46,7 @@ def _with_rule(fn: Callable[[Any], Value], rule: Callable[[Callable[[], Value], 
 
     @jax.custom_jvp
     def call(leaves: list[Any]) -> Value:
-        return batched_as(leaves, fn(structure.unflatten(leaves)))
+        return batched_as(leaves, fn(jax.tree.unflatten(structure, leaves)))
 
     def jvp(primals: Any, tangents: Any) -> Any:
         changes = {i: change for i, change in enumerate(tangents[0]) if not isinstance(change, SymbolicZero)}

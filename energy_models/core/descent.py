@@ -102,7 +102,12 @@ def descend(
     # A built-in rule under the identity need not see the state's structure.
     layout = Layout.of(x0) if is_built_in(rule) and activation is None and groups is None else None
     flatten, unflatten = (_same, _same) if layout is None else (layout.flatten, layout.unflatten)
-    start, clamp = flatten(x0), clamp if clamp is None or layout is None else flatten(clamp_masks(clamp, x0))
+    start = x0
+    if layout is not None:
+        start, clamp = layout.flattened(x0, None if clamp is None else clamp_masks(clamp, x0))
+
+    def recorded(x: PyTree) -> PyTree:
+        return record.fn(unflatten(x))  # type: ignore[union-attr]
 
     def edited(x: PyTree, t: Int[Array, ""]) -> PyTree:
         require_like("edit", x := edit(unflatten(x), t), x0)  # type: ignore[misc]
@@ -119,13 +124,14 @@ def descend(
             rule=for_loop(rule, problem, key),
             tol=float(tol) if isinstance(tol, int) else tol,
             key=key,
-            recorder=record and Recorder(as_program(lambda x: record.fn(unflatten(x)), start)[0], int(record.every)),
+            recorder=None if record is None else Recorder(as_program(recorded, start)[0], int(record.every)),
             edit=None if edit is None else as_program(edited, start, jax.ShapeDtypeStruct((), jnp.int32))[0],
             steps=int(steps),
             recompute=bool(recompute),
         )
         run = _run(loop, implicit)
-    run = dataclasses.replace(run, state=unflatten(run.state), activation=unflatten(run.activation))
+    if layout is not None:
+        run = dataclasses.replace(run, state=(x := layout.unflattened(run.state)), activation=x)
     return adjoints.require_convergence(run) if implicit else run
 
 

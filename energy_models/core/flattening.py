@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from energy_models.core.compilation import shared
+from energy_models.core.small_programs import as_one_kernel
 
 _FEWEST_ARRAYS, _MOST_ENTRIES = 3, 2**14
 
@@ -31,14 +32,22 @@ class Layout:
             return None
         return cls(structure, tuple(leaf.shape for leaf in leaves))
 
-    @shared
     def flatten(self, x: PyTree) -> Array:
         """The vector of a state, or of masks that broadcast to it."""
         leaves = zip(jax.tree.leaves(x), self.shapes, strict=True)
         return jnp.concatenate([jnp.broadcast_to(leaf, shape).ravel() for leaf, shape in leaves])
 
-    @shared
     def unflatten(self, vector: Array) -> PyTree:
         """The state of a vector."""
         parts = jnp.split(vector, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]]))
         return self.structure.unflatten([part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)])
+
+    @shared
+    def flattened(self, x: PyTree, masks: PyTree) -> tuple[Array, Array | None]:
+        """The vectors of a state and of its masks, if it has any, in one compiled call."""
+        return self.flatten(x), None if masks is None else self.flatten(masks)
+
+    @shared
+    def unflattened(self, vector: Array) -> PyTree:
+        """`unflatten`, in one compiled call."""
+        return as_one_kernel(self.unflatten, vector)

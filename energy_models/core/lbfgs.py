@@ -164,7 +164,7 @@ def _inverse_hessian(problem: Problem, pairs: _Pairs, scale: Array, slope: PyTre
 def _remembered(problem: Problem, pairs: _Pairs, new: Any, learned: Array, forget: Array, t: Array) -> _Pairs:
     """All examples write to the same place, as an index of their own would be a scatter under `vmap`."""
     *states, weight = new
-    states = problem.examples.select(learned, states, jax.tree.map(jnp.zeros_like, states))
-    entry, index = _Pairs(*states, jnp.where(learned, weight, 0)), t % len(pairs.weights)
+    move, change = problem.examples.select(learned, states, jax.tree.map(jnp.zeros_like, states))
+    entry, index = _Pairs(move, change, jnp.where(learned, weight, 0)), t % len(pairs.weights)
     pairs = jax.tree.map(lambda stack, one: jax.lax.dynamic_update_index_in_dim(stack, one, index, 0), pairs, entry)
     return pairs._replace(weights=jnp.where(forget[None], 0, pairs.weights))

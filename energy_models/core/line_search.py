@@ -149,7 +149,8 @@ class Progress(NamedTuple):
         noisy = (confirmed > self.claimed / 2) & (length <= _SHORT_MOVE * jnp.maximum(size, 1))
         done = ends & (self.energy - point.energy <= hidden) & (self.claimed < 0) & (still | noisy)
         new, old = (point.g, slope, point.energy, 0), (self.g, self.slope, self.energy, self.claimed)
-        return type(self)(self.noise, *examples_where(ends, new, old), self.precision), done
+        g, slope, energy, claimed = examples_where(ends, new, old)
+        return self._replace(g=g, slope=slope, energy=energy, claimed=claimed), done
 
 
 class Found(NamedTuple):

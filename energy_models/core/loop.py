@@ -165,8 +165,8 @@ class Loop:
         return point._replace(x=self.problem.activation.origin(point.x, point.g), gradient=slope)
 
     def _evaluate(self, state: _State, *, gradient: bool) -> Point:
-        if state.point is not None:
-            return state.point
+        if state.accepted_energy is None:
+            return _required(state.point)
         point = self.problem.at(state.x, gradient=gradient)
         # The value that the rule accepted, with the derivative of this evaluation.
         accepted = state.accepted_energy + (point.energy - jax.lax.stop_gradient(point.energy))

@@ -61,8 +61,8 @@ def _tangents(path: Path, varied: Varied) -> Path:
         return after, (carry[0], after[1], reading)
 
     start = varying_as(problem.zeros(), (tangent, None if path.plain is None else tangent))
-    (last, _), along = jax.lax.scan(body, start, jnp.arange(loop.steps, dtype=jnp.int32))
-    return Path(*along, last)
+    (last, _), (x, plain, reading) = jax.lax.scan(body, start, jnp.arange(loop.steps, dtype=jnp.int32))
+    return Path(x, plain, reading, last)
 
 
 def _step(loop: Loop, taken: Tape, t: Array, point: Point, x: PyTree, previous: PyTree) -> tuple[PyTree, PyTree]:

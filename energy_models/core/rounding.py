@@ -44,7 +44,7 @@ class _Samples(NamedTuple):
     """Running statistics of the perturbed energies. They are of deviations from the first, which are exact."""
 
     first: Float[Array, "*groups"]
-    count: Float[Array, "*groups"]
+    taken: Float[Array, "*groups"]
     mean: Float[Array, "*groups"]
     spread: Float[Array, "*groups"]
     """The root of the sum of squares about the mean, which `hypot` keeps in range."""
@@ -81,7 +81,7 @@ def measure_resolution(energy: Traced, x: PyTree, rise: Float[Array, "*groups"])
         known = _with_sample(known, value, side, is_amplified)
 
         # With fewer than the usual number of samples, this is a lower bound.
-        noise = known.spread * jax.lax.rsqrt(jnp.maximum(known.count, _USUAL) - 1)
+        noise = known.spread * jax.lax.rsqrt(jnp.maximum(known.taken, _USUAL) - 1)
         resolution = jnp.fmax(known.resolution, _DEVIATIONS * noise + jnp.maximum(known.pair - 2 * known.mean, 0))
         # Rounding can swallow several perturbations in a row, but not the amplified ones.
         obvious = (number + 1 >= _FIRST + _AMPLIFIED) & jnp.isfinite(rise) & (rise > 30 * known.amplified)
@@ -98,13 +98,13 @@ def measure_resolution(energy: Traced, x: PyTree, rise: Float[Array, "*groups"])
 
 def _with_sample(known: _Samples, value: Array, side: Int[Array, ""], is_amplified: Bool[Array, ""]) -> _Samples:
     """The statistics after one more energy, by Welford's method. One that is not finite is left out of the spread."""
-    first = jnp.where(known.count == 0, value, known.first)
+    first = jnp.where(known.taken == 0, value, known.first)
     deviation, counts = value - first, (side == 0) & jnp.isfinite(value)
-    count, change = known.count + counts.astype(value.dtype), jnp.where(counts, deviation - known.mean, 0)
+    count, change = known.taken + counts.astype(value.dtype), jnp.where(counts, deviation - known.mean, 0)
     weight = 1 / jnp.maximum(count, 1)
     return known._replace(
         first=first,
-        count=count,
+        taken=count,
         mean=known.mean + weight * change,
         spread=jnp.hypot(known.spread, change * jnp.sqrt(1 - weight)),
         last=deviation,

@@ -9,6 +9,7 @@ device, is compiled as usual.
 """
 
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, partial_eval
 from jaxtyping import PyTree
 
 from energy_models.core.compilation import equations, trace
@@ -47,29 +48,41 @@ def as_one_kernel(fn: Callable[..., Result], *args: PyTree) -> Result:
     traced, _ = trace(fn, *args)
     if not _is_small(traced.jaxpr):
         return traced(*args)  # type: ignore[no-any-return]
-    inputs, count = [*traced.consts, *jax.tree.leaves(args)], len(traced.consts)
-    plain, fused = (functools.partial(call, jaxpr=traced.jaxpr, count=count) for call in (_evaluate, _kernel.bind))
+    inputs, jaxpr = [*traced.consts, *jax.tree.leaves(args)], traced.jaxpr
+    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    plain, fused = (functools.partial(call, jaxpr=jaxpr) for call in (_evaluate, _kernel.bind))
     return traced.structure.unflatten(if_differentiated(plain, fused, *inputs))  # type: ignore[no-any-return]
 
 
 def _is_small(jaxpr: core.Jaxpr) -> bool:
-    def qualifies(eqn: core.JaxprEqn) -> bool:
-        limit = SMALL if eqn.primitive.name in _REDUCTIONS else _LARGEST_ARRAY
-        types: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-        return eqn.primitive.name in _ALLOWED and all(
-            str(one.dtype) in _TYPES and 0 < one.size <= limit and one.sharding.mesh.empty for one in types
-        )
+    types: set[Any] = set()
+    for eqn in equations(jaxpr):
+        name, operands = eqn.primitive.name, [var.aval for var in eqn.invars]
+        if name not in _ALLOWED or (name in _REDUCTIONS and operands[0].size > SMALL):  # type: ignore[attr-defined]
+            return False
+        types.update(operands, (var.aval for var in eqn.outvars))
+    return not jaxpr.effects and all(
+        str(one.dtype) in _TYPES and 0 < one.size <= _LARGEST_ARRAY and one.sharding.mesh.empty for one in types
+    )
 
-    return not jaxpr.effects and all(map(qualifies, equations(jaxpr)))
 
-
-def _evaluate(*inputs: Any, jaxpr: core.Jaxpr, count: int) -> list[Any]:
-    return jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
+def _evaluate(*inputs: Any, jaxpr: core.Jaxpr) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, [], *inputs)
 
 
 def _batched(inputs: Any, axes: Any, **params: Any) -> tuple[list[Any], list[int]]:
     results = as_one_kernel(jax.vmap(functools.partial(_evaluate, **params), tuple(axes)), *inputs)
     return results, [0] * len(results)
+
+
+def _without_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+    """XLA cannot remove the results of such a call that nothing uses, so JAX must."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    jaxpr, _ = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used, instantiate=True)
+    return [True] * len(eqn.invars), eqn.replace(
+        outvars=list(itertools.compress(eqn.outvars, used)), params={"jaxpr": jaxpr}
+    )
 
 
 def _lower_for_cpu(context: mlir.LoweringRuleContext, *inputs: Any, **params: Any) -> Any:
@@ -91,7 +104,8 @@ def _lower_for_cpu(context: mlir.LoweringRuleContext, *inputs: Any, **params: An
 _kernel = core.Primitive("one_kernel")
 _kernel.multiple_results = True
 _kernel.def_impl(_evaluate)
-_kernel.def_abstract_eval(lambda *_, jaxpr, count: [var.aval for var in jaxpr.outvars])
+_kernel.def_abstract_eval(lambda *_, jaxpr: [var.aval for var in jaxpr.outvars])
 batching.primitive_batchers[_kernel] = _batched
+partial_eval.dce_rules[_kernel] = _without_unused
 mlir.register_lowering(_kernel, mlir.lower_fun(_evaluate))
 mlir.register_lowering(_kernel, _lower_for_cpu, platform="cpu")

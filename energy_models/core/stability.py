@@ -145,8 +145,9 @@ def _overshoot(
             image = examples.add(examples.scale(1 - kept, v), kept, image)
         value = jnp.sign(examples.inner(v, image)) * length(image)
         usable = jnp.isfinite(value) & (value != 0)
-        numbers = (jnp.where(usable, number, 0).astype(size.dtype) for number in (value, stiffness))
-        return examples.select(usable, examples.scale(1 / jnp.abs(value), image), v), *numbers
+        stiffest = examples.select(usable, examples.scale(1 / jnp.abs(value), image), v)
+        value, stiffness = (jnp.where(usable, number, 0).astype(size.dtype) for number in (value, stiffness))
+        return stiffest, value, stiffness
 
     zero = jnp.zeros_like(size)
     return jax.lax.fori_loop(0, iterations, iterate, varying_as(size, (guess, zero, zero)))
