@@ -5,25 +5,19 @@ BIN := $(VENV)/bin
 # The workers fill the cores, so further threads for NumPy would only wait for one another.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-all test-settings test-release test-oldest test-kills test-package faults lint docs site notebooks benchmark
+.PHONY: demo test test-slow test-settings test-oldest test-kills test-package faults lint docs site notebooks benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/energy-models train et-images --out runs/demo
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -m "not slow and not exhaustive"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.installed-dev
-	$(PYTEST) -m "slow and not exhaustive"
-
-test-all: $(VENV)/.installed-dev
-	$(PYTEST)
+	$(PYTEST) -m slow
 
 test-settings: $(VENV)/.installed-dev
 	ENERGY_MODELS_EXHAUSTIVE=1 $(PYTEST) tests/tasks/test_every_setting.py
-
-test-release: $(VENV)/.installed-dev
-	ENERGY_MODELS_EXHAUSTIVE=1 $(PYTEST) tests/promises/test_manual.py
 
 # Every requirement at its lower bound. Use Python 3.11, for which the oldest releases have wheels.
 test-oldest:
@@ -61,7 +55,9 @@ lint: $(VENV)/.installed-dev
 notebooks: $(VENV)/.installed-dev
 	$(BIN)/python notebooks/render.py
 
-benchmark: $(VENV)/.installed
+benchmark: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/latency.py
+	$(BIN)/python benchmarks/minima.py
 	$(BIN)/python benchmarks/descent.py
 	$(BIN)/python benchmarks/own_kernels.py
 	$(BIN)/python benchmarks/retrieval.py

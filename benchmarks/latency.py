@@ -33,6 +33,12 @@ def wells(coupling: Any) -> Callable[[Any], Any]:
     return lambda g: jnp.sum((g**2 - 1) ** 2) + coupling * jnp.sum(jnp.diff(g) ** 2)
 
 
+def with_product(coupling: Any) -> Callable[[Any], Any]:
+    """The same energy, written with a matrix product, so that it cannot be compiled as one kernel."""
+    differences = np.diff(np.eye(len(START), dtype=np.float32), axis=0)
+    return lambda g: jnp.sum((g**2 - 1) ** 2) + coupling * jnp.sum((differences @ g) ** 2)
+
+
 def of_leaves(g: list[Any]) -> Any:
     return sum(jnp.sum((leaf**2 - 1) ** 2) for leaf in g)
 
@@ -57,8 +63,20 @@ def calls(case: str, rule: str) -> list[Callable[[], Any]]:
     def loss(coupling: Any) -> Any:
         return descend(rule, wells(coupling), x)[0].sum()
 
-    if case == "call":
-        return [lambda c=coupling: descend(rule, wells(c), x) for coupling in (0.5, 0.7, 0.7)]
+    if case in ("call", "product"):
+        make = wells if case == "call" else with_product
+        return [lambda c=coupling: descend(rule, make(c), x) for coupling in (0.5, 0.7, 0.7)]
+    if case == "slider":  # as in the first notebook; the first redraw follows the first drawing
+        patterns = jax.random.uniform(jax.random.key(0), (32, 784))
+
+        def energy(g: Any, beta: Any) -> Any:
+            return -jax.nn.logsumexp(-beta / 2 * jnp.sum((g - patterns) ** 2, axis=1)) / beta
+
+        slider = em.plot.sliders(
+            lambda beta: em.descend(energy, patterns[0] / 2, steps=12, step=1.0, args=(beta,)),
+            beta=np.geomspace(0.001, 10, 9),
+        ).children[0]
+        return [lambda: setattr(slider, "value", 0)]
     if case == "jit_grad":
         return [lambda: jax.jit(jax.grad(loss))(0.5)]
     if case == "grad":
@@ -107,6 +125,10 @@ def main(repeats: int) -> None:
     for leaves in ("3", "30"):
         theirs, ours = (measure(leaves, rule, repeats)[0] for rule in ("hand", "Accelerated"))
         row(f"First call, {leaves} leaves, Accelerated", theirs[0], ours)
+    theirs = measure("product", "hand", repeats)[0, 0]
+    for rule in ("fixed", "Accelerated"):
+        row(f"First call with a matrix product, {rule}", theirs, measure("product", rule, repeats)[0])
+    print(f"\nA slider redraws in {measure('slider', 'fixed', repeats)[0, 0]:.2f} CPU seconds.")
 
 
 if __name__ == "__main__":

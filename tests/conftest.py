@@ -28,14 +28,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
-    listed = {f"tests/{line}" for line in Path(__file__).with_name("exhaustive.txt").read_text("utf-8").splitlines()}
-    for item in items:
-        if listed & {item.nodeid, item.nodeid.partition("[")[0]}:
-            item.add_marker(pytest.mark.exhaustive)
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """Commands keep compiled programs here, not in the home folder."""

@@ -63,9 +63,9 @@ FAULTS = [
     ),
     Fault(
         "Backtracking accepts a rise",
-        "core/backtracking.py",
-        "found = finite & helps & (change <= _ARMIJO * jnp.minimum(predicted, 0))",
-        "found = finite",
+        "core/line_search.py",
+        "return trial.finite & jnp.where(blind, approved, falls)",
+        "return trial.finite",
         "core/test_backtracking.py",
     ),
     Fault(

@@ -79,6 +79,7 @@ def test_a_run_folder_its_evaluation_and_its_report(trained, tmp_path):
     assert "not a comparison" in run("report", trained, "--out", trained / "report.html", status=2)
 
 
+@pytest.mark.slow
 def test_completing_pictures_with_each_kind_of_mask(trained, tmp_path, reference):
     picture, out = tmp_path / "my photo.png", tmp_path / "out"
     Image.new("RGB", (32, 16), (200, 30, 30)).save(picture)
@@ -164,6 +165,7 @@ def test_opening_a_run_imports_nothing_on_its_word(trained, tmp_path, monkeypatc
     del sys.modules["their_code"]
 
 
+@pytest.mark.slow
 def test_a_learning_curve_from_a_recipe_that_names_its_task(tmp_path):
     (tmp_path / "recipe.toml").write_text('task = "order"\nsteps = 60\nagainst = []\nmodel.kind = "mlp"')
     command = ("curve", "--config", tmp_path / "recipe.toml", "--seeds", 2, "--out", tmp_path / "curve", "--sizes")

@@ -136,7 +136,6 @@ def test_every_cell_runs_and_draws_at_a_small_size(script, no_reports, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 @each_notebook
 def test_runs_draws_and_shows_what_it_says(script):
     notebook = execute(script)

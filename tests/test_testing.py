@@ -35,6 +35,7 @@ def test_a_further_example_compiles_no_program(compilations):
     assert seen == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "energy",
     [
@@ -64,6 +65,7 @@ def test_a_stall_fails():
         testing.assert_descends(flipped, jnp.ones(2), step=em.Backtracking())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["no key term", "no gradient", "5% short"])
 def test_a_gradient_that_descends_but_is_not_the_energys_fails(fault, reference):
     r = reference("et_block")
@@ -109,6 +111,7 @@ def test_bounded_energies_pass(energy):
     assert testing.assert_bounded_below(energy, jnp.zeros(5)) is None
 
 
+@pytest.mark.slow
 def test_layer_norm_is_what_bounds_the_energy_transformer(reference):
     r = reference("et_block")
     options = {"args": ({**r, "memories": r["xi"]},)}
@@ -164,6 +167,7 @@ def test_a_flat_curve_fails_only_where_a_fall_is_asked_for():
     testing.assert_descends(dead, jnp.full(3, 6.0), steps=2, min_fall=1e-3)
 
 
+@pytest.mark.slow
 def test_an_energy_that_descends_may_still_not_train(rng):
     x, w = rng.normal(size=(4, 3)), rng.normal(size=(3, 5))
 

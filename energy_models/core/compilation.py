@@ -28,6 +28,7 @@ _CUSTOM_RULES = {
 }
 # The derivative rules of JAX's own functions, such as relu, close over nothing.
 _BUILT_INTO_JAX = re.compile(r"jax[/\\]_src[/\\](nn|numpy|scipy|lax[/\\]other)")
+_RELU = re.compile(r"relu6? at .*jax[/\\]_src[/\\]nn")
 
 
 @jax.tree_util.register_dataclass
@@ -169,9 +170,12 @@ def _without_numbers(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
 
 
 def _has_custom_rule(eqn: core.JaxprEqn) -> bool:
-    if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
-        return False
-    return not _BUILT_INTO_JAX.search(eqn.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
+    if eqn.primitive.name != "custom_jvp_call":
+        return eqn.primitive.name == "custom_vjp_call"
+    body, rule = eqn.params["call_jaxpr"].jaxpr, eqn.params["jvp_jaxpr_fun"]
+    # The rule of relu does not say where it was written. A user's rule around relu has relu's own inside it.
+    is_relu = _RELU.match(body.debug_info.func_src_info) and [one.primitive.name for one in body.eqns] == ["jit"]
+    return not (is_relu or _BUILT_INTO_JAX.search(rule.debug_info.func_src_info))
 
 
 def _derivatives(program: Program, args: tuple[Any, ...], count: int) -> Hashable:

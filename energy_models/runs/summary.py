@@ -80,6 +80,8 @@ def opening(comparison: Comparison) -> list[Block]:
         rose = sum(bool(verdict["rose"]) for verdict in verdicts)
         where = f"In {rose} of the {len(verdicts)} runs that descend an energy, it rose on some test examples."
         blocks.append(where if rose else "In no run did an energy rise on the test data.")
+        if broken := sum(bool(verdict.get("non_finite")) for verdict in verdicts):
+            blocks.append(f"In {broken} of them an energy was NaN or infinite, so they have no test scores.")
     return blocks
 
 

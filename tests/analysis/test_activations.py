@@ -45,6 +45,7 @@ def images(rng, float64):
     return rng.random((3, 4, 4, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", BODIES)
 def test_looking_changes_neither_the_logits_nor_their_gradient(kind, images, assert_close):
     @jax.jit
@@ -57,6 +58,7 @@ def test_looking_changes_neither_the_logits_nor_their_gradient(kind, images, ass
     assert_close(*both_ways(classifier(kind)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["vit", "ait", "et"])
 def test_every_place_is_read_and_an_edit_there_takes_effect(kind, images, assert_close):
     @jax.jit

@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 from matplotlib.figure import Figure
 
 import energy_models as em
 
 
+@pytest.mark.slow
 def test_the_classical_network_fails_past_a_load_of_0_138():
     curve = em.analysis.capacity_curve(1000, [100, 138, 200], sets=1, separation="classical", steps=200)
     low, critical, high = curve.overlap[:, 0]
@@ -12,6 +14,7 @@ def test_the_classical_network_fails_past_a_load_of_0_138():
     assert high < 0.5
 
 
+@pytest.mark.slow
 def test_a_cubic_memory_holds_as_many_as_its_law_says():
     curve = em.analysis.capacity_curve(100, [180, 360, 720, 1440], starts=100, separation="polynomial", steps=1)
     np.testing.assert_allclose(curve.exact.mean(1), [1.0, 0.87, 0.2, 0.0], atol=0.08)

@@ -94,6 +94,7 @@ def test_a_modern_hopfield_net(at):
     np.testing.assert_allclose(found.stable_step, 2, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_stable_step_brackets_the_observed_one_on_a_hopfield_net(rng):
     patterns = rng.choice([-1.0, 1.0], (3, 24))
     weights = np.float32(patterns.T @ patterns / 24 - 0.4 * np.eye(24))
@@ -117,6 +118,7 @@ def test_the_stable_step_brackets_the_observed_one_on_a_hopfield_net(rng):
     assert runs.phases.tolist() == ["converged", "rose"]
 
 
+@pytest.mark.slow
 def test_layers_with_clamped_and_saturated_units(rng):
     weights, state = np.float32(rng.normal(size=(60, 40)) / 3), {"v": rng.normal(size=60), "h": np.zeros(40)}
     activation = {"v": em.LayerNorm(), "h": em.hopfield.lagrangians.logistic(4.0)}

@@ -74,7 +74,7 @@ def test_a_sweeps_page(page, in_figures, tmp_path):
     assert "lower is better" in page.inner_text(".summary")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("archive", sorted(ARCHIVES.glob("*/*.tar.xz")), ids=lambda path: "/".join(path.parts[-2:]))
 def test_the_whole_report_of_every_stored_run(page, archive, in_figures, tmp_path):
     unpack(archive, tmp_path)

@@ -32,6 +32,7 @@ def et_run_and_gradient(w, x0, first):
     return jax.grad(loss, (0, 1), has_aux=True)(w, x0)
 
 
+@pytest.mark.slow
 @given(weights(ET_WEIGHTS, max_scale=2.0), states((5, 8)), first_steps)
 def test_never_rises_on_the_energy_transformer_and_trains(w, x0, first):
     gradient, run = et_run_and_gradient(w, x0, first)
@@ -103,6 +104,7 @@ def test_a_wrong_gradient_stalls(factor):
     assert (run.energy == 3).all()
 
 
+@pytest.mark.slow
 def test_step_sizes_are_constants_to_grad(assert_close, float64):
     def energy(g, w):
         return jnp.sum(jnp.cosh(w * g))

@@ -16,6 +16,7 @@ def overshoot(step):
     return em.descend(energy, jnp.array([[0.1, 1, -1]]), steps=1, step=step, activation=em.LayerNorm())
 
 
+@pytest.mark.slow
 def test_catches_an_overshoot():
     np.testing.assert_allclose(overshoot(0.1).energy, [0.026578, 0.003226], atol=1e-6)
     np.testing.assert_allclose(overshoot(1.0).energy, [0.026578, 0.737873], atol=1e-6)
@@ -101,6 +102,7 @@ def test_leading_axes_tolerances_and_jit():
         em.check_monotone(1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("step", [0.1, 10.0])
 def test_no_false_alarm_on_a_long_energy_transformer_run(dtype, step, rng):
@@ -151,3 +153,31 @@ def test_a_list_of_runs_is_checked_run_by_run():
     em.assert_monotone([falls, falls])
     with pytest.raises(em.EnergyRose, match="descent 1 of 2: "):
         em.assert_monotone([falls, rises])
+
+
+def test_an_energy_that_is_nan_from_the_start_blames_its_own_term_and_no_step():
+    run = em.descend(lambda g: {"log": jnp.log(g), "fine": g**2}, -1.0, steps=3, step=0.1)
+    with pytest.raises(em.EnergyRose, match=r"not finite at the start in term 'log' \(.*no step is at fault"):
+        em.assert_monotone(run)
+
+
+def test_a_norm_at_0_is_named():
+    def energy(g):
+        return em.energies.pairwise(lambda q, k: jnp.linalg.norm(q - k), 1.3 * g, 1.3 * g)
+
+    with pytest.raises(em.EnergyRose, match="norm or a root at 0"):
+        em.assert_monotone(em.descend(energy, jnp.eye(3), steps=2))
+    for step in (0.01, em.Backtracking()):
+        with pytest.raises(AssertionError, match=r"gradient is not finite\. Look for a norm or a root at 0"):
+            em.testing.assert_descends(energy, jnp.eye(3), steps=2, step=step)
+
+
+def test_numpy_in_an_energy_is_named_at_its_own_line():
+    with pytest.raises(TypeError, match=r"jnp\.tanh for np\.tanh") as caught:
+        em.descend(lambda g: np.tanh(g).sum(), jnp.ones(2), steps=1)
+    assert any(entry.name == "<lambda>" and str(entry.path) == __file__ for entry in caught.traceback)
+
+
+def test_an_activation_without_its_parentheses_is_named():
+    with pytest.raises(TypeError, match=r"call it: activation=softmax\(\)"):
+        em.descend(jnp.sum, jnp.ones(2), steps=1, activation=em.hopfield.lagrangians.softmax)

@@ -2,7 +2,9 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import energy_models as em
 
@@ -17,6 +19,7 @@ def minimum(energy, **options):
     return em.descend(energy, jnp.zeros(2), steps=1, step=1.0, **options).state.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [lambda fn: fn, jax.vmap])
 @pytest.mark.parametrize("rule", [float, em.Backtracking])
 @pytest.mark.parametrize("tol", [None, 1e-3])
@@ -160,3 +163,70 @@ def test_a_custom_derivative_of_the_weights_is_not_stale():
             return em.descend(lambda g: (g - scaled(w)) ** 2 / 2, 0.0, steps=1, step=0.5).state
 
         assert jax.grad(final)(1.0) == jax.jit(jax.grad(final))(1.0) == 0.5 * factor
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda size: size, em.Guarded, em.Accelerated, em.LBFGS, optax.sgd], ids=lambda rule: rule.__name__
+)
+def test_a_number_in_a_closure_changes_the_result_and_compiles_nothing(rule, compilations):
+    def end(centre, size):
+        def energy(g):
+            return jnp.sum(jnp.where(g > -centre, 1.0, centre) * (g - centre) ** 2) / 2
+
+        return em.descend(energy, np.zeros(2, np.float32), steps=3, step=rule(size), tol=1e-9).state
+
+    end(3.0, 0.25)
+    with compilations() as seen:
+        first, second = end(1.0, 0.5), end(2.0, 0.5)
+    assert not seen
+    assert 0.8 < first[0] <= 1.001
+    np.testing.assert_allclose(second, 2 * first, rtol=1e-5)
+
+
+def test_a_repeated_plain_gradient_compiles_nothing(compilations):
+    def gradient(scale):
+        return jax.grad(lambda w: em.descend(lambda g: scale * jax.nn.relu(w - g) ** 2, 0.0, steps=1).state)(1.0)
+
+    gradient(1.0)
+    with compilations() as seen:
+        found = gradient(2.0)
+    assert not seen
+    assert found == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize("function", [jnp.square, jax.nn.relu])
+def test_a_number_in_a_custom_derivative_is_not_stale(function):
+    for factor in (1.0, 0.5):
+        custom = jax.custom_jvp(function)
+        custom.defjvps(lambda change, *_, factor=factor: factor * change)
+        assert em.descend(custom, 1.0, steps=1, step=0.25).state == 1 - factor / 4
+
+
+@pytest.mark.parametrize("shape", [(4,), (1024,), (32, 32), (2, 512), (512, 2)], ids=str)
+def test_a_small_descent_is_one_kernel_and_gives_what_separate_kernels_do(shape, monkeypatch, rng):
+    def program(x, product=False):
+        def energy(g):
+            return jnp.sum(jnp.cosh(g - 1).sum(0) ** 2) + jnp.max(g, -1).sum() + (jnp.vdot(g, g) if product else 0)
+
+        return jax.jit(lambda x: em.descend(energy, x, steps=4, step=1e-4)).lower(x)
+
+    x = rng.normal(size=shape).astype(np.float32)
+    small, large, with_product = program(x), program(np.tile(x, 1025)), program(x, product=True)
+    assert ["xla_cpu_small_call" in one.as_text() for one in (small, large, with_product)] == [True, False, False]
+    monkeypatch.setenv("ENERGY_MODELS_ONE_KERNEL", "0")
+    with jax.default_matmul_precision("highest"):  # so that no cached trace serves
+        separate = program(x)
+    assert "xla_cpu_small_call" not in separate.as_text()
+    chex.assert_trees_all_close(small.compile()(x), separate.compile()(x), rtol=1e-4, atol=1e-6)
+
+
+def test_a_state_of_many_arrays_gives_what_one_array_does():
+    def descend(x, clamp, ravel):
+        options = {"steps": 5, "step": em.Accelerated(0.1), "clamp": clamp, "record": em.Record(ravel)}
+        return em.descend(lambda g: jnp.sum(jnp.cosh(ravel(g) - jnp.arange(6.0))), x, **options)
+
+    parts = {"a": jnp.ones((2, 2)), "b": 1.0, "c": jnp.ones(1)}
+    many = descend(parts, {"a": np.array([True, False]), "b": False, "c": True}, lambda g: ravel_pytree(g)[0])
+    one = descend(jnp.ones(6), np.array([1, 0, 1, 0, 0, 1], bool), lambda g: g)
+    chex.assert_trees_all_equal_shapes(many.state, many.activation, jax.tree.map(jnp.asarray, parts))
+    chex.assert_trees_all_close((ravel_pytree(many.state)[0], many.records), (one.state, one.records), rtol=1e-5)

@@ -109,6 +109,7 @@ def test_a_stopped_batch_evaluates_nothing_more():
     assert runs.steps_taken.max() < len(calls) <= runs.steps_taken.max() + 2
 
 
+@pytest.mark.slow
 def test_growth_of_x_under_layer_norm_is_not_taken_for_convergence(reference):
     r = reference("et_block")
     norm = em.LayerNorm(r["gamma"], r["delta"])
@@ -205,6 +206,7 @@ def test_a_rule_of_ones_own_with_a_carry_keys_and_a_stop():
     assert (run.steps_taken, run.status, run.promised) == (3, em.Status.CONVERGED, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [0.1, em.Backtracking(1.0)])
 def test_packed_groups_equal_separate_descents(step, reference, assert_close, float64):
     r = reference("et_block")

@@ -26,6 +26,7 @@ def test_equals_the_unrolled_gradient_on_a_hopfield_memory(rng, assert_close, op
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-7), implicit, unrolled)
 
 
+@pytest.mark.slow
 def test_equals_the_unrolled_gradient_on_a_hierarchy(rng, assert_close):
     inputs = {"low": 0.6 * rng.normal(size=(5, 4)), "high": rng.normal(size=(4, 3)), "cue": rng.normal(size=5)}
 
@@ -57,6 +58,7 @@ def transformer(rng):
     )
 
 
+@pytest.mark.slow
 def test_on_a_transformer_it_is_the_derivative_of_g_and_refuses_x(transformer, assert_close):
     weights, x0 = transformer
 
@@ -76,6 +78,7 @@ def test_on_a_transformer_it_is_the_derivative_of_g_and_refuses_x(transformer, a
     assert np.isnan(jax.jit(jax.grad(lambda w: loss(w, True, "state", near)))(weights)["wq"]).all()
 
 
+@pytest.mark.slow
 def test_a_state_that_is_not_at_rest_is_reported(transformer):
     weights, x0 = transformer
 
@@ -88,6 +91,7 @@ def test_a_state_that_is_not_at_rest_is_reported(transformer):
     assert np.isnan(jax.jit(jax.grad(loss))(weights)["memories"]).all()
 
 
+@pytest.mark.slow
 def test_only_the_examples_that_are_not_at_rest_get_nan():
     def end(centre, stiffness):
         run = em.descend(lambda g: stiffness * (g - centre) ** 2, 0.0, steps=60, step=0.25, tol=1e-9, implicit=True)
@@ -110,6 +114,7 @@ def test_a_valley_has_no_implicit_gradient():
     assert np.isnan(jax.jit(jax.grad(end))(1.0))
 
 
+@pytest.mark.slow
 def test_its_memory_does_not_grow_with_the_steps(rng):
     patterns, query = rng.normal(size=(8, 512)), rng.normal(size=512)
 

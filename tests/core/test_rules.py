@@ -27,6 +27,7 @@ def transformer(rng):
     return energy
 
 
+@pytest.mark.slow
 def test_accelerated_never_rises_whatever_its_first_step(rng):
     energy, x0 = transformer(rng), rng.normal(size=(8, 6, 8)).astype(np.float32)
 
@@ -120,6 +121,7 @@ def test_lbfgs_gets_the_energy_for_its_line_search(float64):
     np.testing.assert_allclose(run.state, 1, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_langevin_has_the_boltzmann_variance_even_at_a_large_step():
     stiffness, temperature = jnp.array([0.5, 2.0, 8.0]), 0.3
     run = em.descend(

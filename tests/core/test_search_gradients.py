@@ -9,6 +9,7 @@ import energy_models as em
 SEARCHES = pytest.mark.parametrize("rule", [em.Backtracking(), em.Accelerated()], ids=["backtracking", "accelerated"])
 
 
+@pytest.mark.slow
 @SEARCHES
 def test_random_quadratics_converge_to_the_right_gradient_and_stay_bounded_on_the_way(rule, rng):
     count, width = 1000, 4
@@ -40,6 +41,7 @@ def test_random_quadratics_converge_to_the_right_gradient_and_stay_bounded_on_th
         assert np.abs(gradient).max() < 12
 
 
+@pytest.mark.slow
 @SEARCHES
 def test_a_rejected_step_adds_nothing(rule):
     def end(centre):
@@ -63,6 +65,7 @@ def test_a_step_that_is_never_taken_adds_nothing(step):
     chex.assert_tree_all_finite(gradient)
 
 
+@pytest.mark.slow
 def test_a_search_that_ends_in_a_valley_or_on_a_ring_keeps_the_gradient_of_its_steps():
     def ends(centre, start):
         def energy(g):
@@ -79,6 +82,7 @@ def test_a_search_that_ends_in_a_valley_or_on_a_ring_keeps_the_gradient_of_its_s
     np.testing.assert_allclose(np.einsum("iij->ij", by_start), expected, atol=0.01)
 
 
+@pytest.mark.slow
 @SEARCHES
 def test_under_layer_norm_a_converged_search_has_the_gradient_of_its_minimum(rule, rng):
     stiffness, start = jnp.array([[1.0, 3, 10, 30, 2]]), rng.normal(size=(1, 5)).astype(np.float32)

@@ -71,6 +71,7 @@ def table(rule, steps=200):
     return jax.jit(lambda: jax.lax.map(of_energy, jnp.arange(len(ENERGIES))))()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [23, 10, 7])
 @pytest.mark.parametrize("rule", RULES)
 def test_scale_shift_and_rounded_products_do_not_change_the_verdict(rule, bits, rounded_products):
@@ -87,6 +88,7 @@ def test_scale_shift_and_rounded_products_do_not_change_the_verdict(rule, bits, 
     assert (runs.energy[:3, ..., -1] / SCALES[:, None, None] < 1e-3 + 100 * 2.0**-bits).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [23, 10, 7])
 def test_a_rise_of_ten_times_the_noise_is_caught(bits, rounded_products, rng):
     """A term with no gradient rises late in a run. The noise is the spread of the energy's errors, against float64."""
@@ -122,6 +124,7 @@ def test_a_rise_of_ten_times_the_noise_is_caught(bits, rounded_products, rng):
     assert (em.check_monotone(descend(jnp.float32(10 * noise))).first_rise == 389).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["fixed", "backtracking"])
 def test_wrapping_does_not_change_the_verdict(rule):
     def wrapped(index):
@@ -152,6 +155,7 @@ def test_packing_does_not_change_the_verdict(rule):
     assert rule == "fixed" or (run.status == em.Status.CONVERGED).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [10, 7])
 def test_retrievals_and_long_transformer_runs_pass_on_rounded_products(bits, rounded_products, rng):
     queries = np.vstack([[[0.9, 0.1], [-0.5, 0.6]], STARTS[2:]]).astype(np.float32)

@@ -31,6 +31,7 @@ def everything(source):
     return take(source, np.arange(len(source)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_counts(opened, name):
     kind, splits, classes, side = EXPECTED[name]

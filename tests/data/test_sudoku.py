@@ -169,6 +169,7 @@ def test_a_compressed_file(tmp_path):
     np.testing.assert_array_equal(read_puzzles(tmp_path / "puzzles.csv.xz").solutions, SOLUTIONS[:1])
 
 
+@pytest.mark.slow
 def test_the_public_puzzles(real_data):
     puzzles, solutions, _ = read_puzzles(real_data / "sudoku/rrn-valid.csv.xz")
     assert (len(puzzles), sudoku.solution_groups(solutions, symmetric=False).max() + 1) == (18_000, 1000)

@@ -31,6 +31,7 @@ def test_a_score_of_zero_is_not_a_missing_edge(energy):
     assert energy(TOKENS, EYE, EYE, 1, self_attention=False) == pytest.approx(-4.319671, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_query_without_keys_adds_nothing(energy):
     mask = np.array([[0, 1, 0], [1, 0, 0], [0, 0, 0]], bool)
     value, gradient = jax.value_and_grad(energy)(TOKENS, EYE, EYE, 1.0, mask=mask)
@@ -86,6 +87,7 @@ def test_separate_keys_split_the_gradient_in_two(energy, reference, assert_close
     assert np.abs(as_key).max() > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "masked", "per"), [(1, False, None), (257, False, None), (515, True, None), (300, True, "token")]
 )
@@ -113,6 +115,7 @@ def test_tuned_forms_equal_the_formula_to_second_order(tokens, masked, per, rng,
             np.testing.assert_allclose(actual, wanted, rtol=0, atol=1e-10 * max(np.abs(wanted).max(), 1))
 
 
+@pytest.mark.slow
 def test_hessian_and_finite_differences(energy, assert_close, float64):
     def of_tokens(g, fn=energy):
         return fn(g, EYE, 0.5 * EYE, 0.7, self_attention=False)
@@ -123,6 +126,7 @@ def test_hessian_and_finite_differences(energy, assert_close, float64):
     check_grads(jax.jit(of_tokens), (tokens,), order=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("implementation", "twice"), [("blockwise", True), ("pallas", False)])
 def test_batched_training_and_its_own_derivative(implementation, twice, rng, assert_close, float64):
     x, w, valid = rng.normal(size=(2, 5, 3)), rng.normal(size=(2, 3, 2)), np.arange(5) < np.array([[5], [3]])

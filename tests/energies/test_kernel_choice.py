@@ -63,7 +63,7 @@ def test_a_descent_calls_cudnn_and_its_training_does_not(monkeypatch):
     jax.eval_shape(states, shapes[0], jax.ShapeDtypeStruct((2, 77, 24), jnp.bfloat16))  # which cuDNN would refuse
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_training_through_the_fused_kernel_equals_the_formula_and_lowers_for_a_tpu(rng, assert_close):
     x, w = np.float32(rng.normal(size=(2, 5, 4))), np.float32(rng.normal(size=(2, 2, 4, 3)))  # as many as heads
 
@@ -75,7 +75,7 @@ def test_training_through_the_fused_kernel_equals_the_formula_and_lowers_for_a_t
     assert exported.platforms == ("tpu",)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_kernel_passes_its_check(dtype):
     checks = [*checking.check_kernels(dtype), checking.check_kernel("pallas", dtype)]

@@ -34,7 +34,7 @@ def softmax(g, wq, wk, beta, mask=None):
     return jax.vmap(head)(wq, wk, beta).sum()
 
 
-@pytest.mark.parametrize("blocks", ["small_blocks", pytest.param("rng", marks=pytest.mark.exhaustive, id="whole")])
+@pytest.mark.parametrize("blocks", ["small_blocks", pytest.param("rng", marks=pytest.mark.slow, id="whole")])
 def test_softmax_is_the_authors_and_the_built_in(blocks, request, reference, rng, assert_close, float64):
     request.getfixturevalue(blocks)
     r = reference("et_block")
@@ -71,7 +71,7 @@ def formula(q, k, weights, mask, reduce):
         ("logsumexp", 7, 5),
         ("sum", 9, 2),
         *(
-            pytest.param(reduce, *sizes, marks=pytest.mark.exhaustive)
+            pytest.param(reduce, *sizes, marks=pytest.mark.slow)
             for reduce in REDUCTIONS
             for sizes in [(1, 1), (8, 3), (13, 17)]
         ),

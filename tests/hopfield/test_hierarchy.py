@@ -24,6 +24,7 @@ def test_the_authors_hierarchy(reference, assert_close, float64):
     assert_close(slopes, {a: r[f"ham_dEdg{a}"] for a in "012"})
 
 
+@pytest.mark.slow
 def test_safe_steps_never_rise_and_a_long_one_is_reported():
     @jax.jit
     def descend(w, x0):
@@ -50,6 +51,7 @@ def test_identity_under_softmax_is_the_modern_hopfield_network(rng, assert_close
     )
 
 
+@pytest.mark.slow
 def test_convolutions_biases_and_clamps_descend_and_train(rng):
     image, known = rng.normal(size=(6, 6, 2)), np.arange(6)[:, None, None] < 3
     top = rng.normal(size=(3 * 3 * 4, 5))

@@ -85,6 +85,7 @@ def test_a_full_step_on_a_sphere_never_rises(normalise):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "beta", "softmax"), [(256, 0.1, (0.97, 0.99)), (1024, 0.1, (0.77, 0.81)), (1024, 1.0, (1, 1))]
 )
@@ -157,6 +158,7 @@ def test_by_distance_a_long_pattern_does_not_capture_a_short_one():
     assert em.retrieve(patterns, patterns[0], beta=10, similarity="distance").state[0] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_top_k_and_queries_in_chunks(rng, monkeypatch):
     patterns, queries, mask = rng.normal(size=(50, 4)), rng.normal(size=(7, 4)), rng.random((7, 50)) < 0.8
     options = {"beta": 1.0, "mask": mask, "separation": "entmax"}

@@ -56,6 +56,7 @@ def dense(**settings):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [classical, dense(power=3), dense(separation="rectified", power=4), dense(separation="exponential", beta=0.3)],
@@ -100,6 +101,7 @@ def test_a_binary_state_of_zeros_and_ones_is_refused():
         em.descend(jnp.sum, np.array([0.0, 1.0]), steps=1, step=BinarySweep())
 
 
+@pytest.mark.slow
 def test_mean_shift_never_rises_below_two_and_a_fixed_step_does():
     @jax.jit
     def descend(patterns, starts, share):

@@ -16,7 +16,7 @@ from energy_models.hopfield import Memory
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axes", ["Explicit", pytest.param("Auto", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("axes", ["Explicit", pytest.param("Auto", marks=pytest.mark.slow)])
 def test_a_sharded_store_stays_sharded_and_recalls_the_same(axes):
     done = subprocess.run([sys.executable, __file__, axes], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -115,7 +115,7 @@ def test_two_hosts_refuse_together_and_end_together_wherever_sigterm_finds_one(l
     assert [json.loads(row)["step"] for row in (tmp_path / "run/metrics.jsonl").read_text().splitlines()] == [1, 2, 3]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_other_commands_run_on_two_hosts(launch, address, tmp_path):
     from PIL import Image
 
@@ -135,7 +135,7 @@ def test_the_other_commands_run_on_two_hosts(launch, address, tmp_path):
     assert (tmp_path / "model.safetensors").exists()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_slice_trains_from_the_copied_code(launch, address, tmp_path):
     joining = f"--coordinator {address} --num-processes 2 --process-id ${{HOME: -1}}"
     program = f'{python(address, tmp_path, path=".")} -m energy_models "$@" {joining}'
@@ -145,7 +145,7 @@ def test_a_slice_trains_from_the_copied_code(launch, address, tmp_path):
     assert results["environment"]["hosts"] == 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [2, 1])
 def test_sigterm_before_the_hosts_have_joined(hosts, address, tmp_path):
     """The first host gets it while it loads JAX. With one host, the other never comes."""

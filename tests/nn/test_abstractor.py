@@ -136,6 +136,7 @@ def test_the_decoder_and_predinet_match_the_authors(ref, assert_close):
     assert_close(predinet(ref["x"]).reshape(2, -1), ref["predinet.out"])
 
 
+@pytest.mark.slow
 def test_the_models_have_the_papers_sizes():
     def parameters(task):
         data = task.open_data()
@@ -239,6 +240,7 @@ def test_the_decoder_sees_neither_the_future_nor_padding(architecture):
     check()
 
 
+@pytest.mark.slow
 def test_greedy_decoding_is_the_one_sequence_that_predicts_itself(rng):
     model, source = scrambled(seq2seq("d", nnx.Rngs(0), dropout=0.5), 2), rng.integers(0, 5, (16, 6))
     for _, part in nnx.iter_graph(model):  # or the biases would choose one class everywhere

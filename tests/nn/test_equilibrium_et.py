@@ -52,6 +52,7 @@ def test_fewer_examples_than_the_rank_and_constant_data_give_a_finite_energy(row
         assert 0 < jax.jit(LowRankGaussian.energy)(gaussian, rows[5])[0] < np.inf
 
 
+@pytest.mark.slow
 def test_training_and_answering_reach_one_minimum_and_neither_sees_the_hidden_pixels(model, rows):
     image = rows[0].reshape(4, 4, 1)
     unknown = np.kron(HIDDEN.reshape(2, 2), np.ones((2, 2), bool))[..., None]

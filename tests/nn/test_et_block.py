@@ -30,6 +30,7 @@ def test_the_authors_block(reference, assert_close, float64):
     assert_close(et(r["x0"]), r["x_final"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -56,6 +57,7 @@ def test_training_cannot_make_the_gain_negative():
     assert 0 < et.norm.gamma < 1e-3
 
 
+@pytest.mark.slow
 def test_without_the_key_term_the_update_is_ordinary_attention(rng, assert_close):
     et, x = block(heads=1, memories=0, key_term=False, steps=1, step=1.0), rng.normal(size=(5, 8))
 

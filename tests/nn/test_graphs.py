@@ -63,6 +63,7 @@ def test_the_authors_model(reference, assert_close, float64):
     assert_close(model.decode(runs[-1].state, graphs)[0], r["logits_sparse"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "weighting"), [(0.3, "3x3"), (em.Backtracking(30.0), "none")])
 def test_a_graph_is_the_same_alone_padded_or_packed(rng, assert_close, float64, step, weighting):
     model = jax.tree.map(lambda weights: weights.astype(float), model_of(step, weighting=weighting))
@@ -108,6 +109,7 @@ def test_a_block_whose_options_would_be_ignored_is_refused():
         GraphBlock(ETBlock(8, key_term=False, rngs=nnx.Rngs(0)))
 
 
+@pytest.mark.slow
 def test_the_largest_graph_of_dd_is_used_whole(real_data):
     source = em.data.open_graphs(real_data / "tu/DD.zip").splits["train"]
     graph = source[int(source.node_counts.argmax())]

@@ -55,6 +55,7 @@ def test_each_head_uses_only_its_own_beta(rng, assert_close):
         assert_close(output[:, head], em.retrieve(stored[:, head], states[:, head], beta=beta, steps=2).state, 1e-5)
 
 
+@pytest.mark.slow
 def test_each_state_stops_by_itself():
     layer = association(2, 1, beta=4, steps=50, tol=0.01, **BARE)
     states = np.array([[0.501, 0.499], [0.6, 0.4]])

@@ -42,6 +42,7 @@ def test_a_triangular_mask_alone_is_not_causal(rng):
     assert np.abs(first[0] - second[0]).max() > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["et", "transformer"])
 @pytest.mark.parametrize("prompt", [2, 13])
 def test_cached_generation_equals_uncached_past_the_window(rng, kind, prompt):
@@ -54,12 +55,14 @@ def test_cached_generation_equals_uncached_past_the_window(rng, kind, prompt):
     assert len(set(written.tolist())) > 2
 
 
+@pytest.mark.slow
 def test_a_cache_continues_with_the_same_logits(rng):
     model, symbols, read = model_of("et"), rng.integers(0, 7, 20), jax.jit(LanguageModel.trace)
     rest = read(model, symbols[3:], cache=read(model, symbols[:3]).cache)
     np.testing.assert_allclose(rest.logits, call(model, symbols)[3:], atol=2e-5)
 
 
+@pytest.mark.slow
 def test_each_tokens_energy_falls_in_each_round_under_any_step(rng):
     body, x = model_of("et").body, rng.normal(size=(6, 12, 8)).astype(np.float32)
     runs = jax.jit(jax.vmap(lambda x, step: body.descend(x, steps=6, step=step)))(x, jnp.logspace(-2, 3, 6))

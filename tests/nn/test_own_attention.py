@@ -14,7 +14,7 @@ from energy_models.nn.et_taps import tapped_step
 from energy_models.nn.taps import untapped
 from energy_models.nn.window import Window
 
-exhaustive = pytest.mark.exhaustive
+slow = pytest.mark.slow
 SOFTMAX = KernelAttention(jnp.dot, reduce="logsumexp")
 
 
@@ -67,8 +67,8 @@ def causal(block, g, rng):
         (dense, {"relative": True}),
         (on_edges, {}),
         (causal, {"relative": True}),
-        pytest.param(lambda *inputs: dense(*inputs, per="head_token"), {}, marks=exhaustive),
-        pytest.param(lambda *inputs: dense(*inputs, per="head", key_tokens=inputs[1] ** 2), {}, marks=exhaustive),
+        pytest.param(lambda *inputs: dense(*inputs, per="head_token"), {}, marks=slow),
+        pytest.param(lambda *inputs: dense(*inputs, per="head", key_tokens=inputs[1] ** 2), {}, marks=slow),
     ],
 )
 def test_softmax_as_a_kernel_is_the_built_in_with_every_option(form, options, small_blocks, rng, assert_close, float64):
@@ -158,16 +158,16 @@ def long_descent(form, attention):
     ("form", "attention"),
     [
         ("dense", "sigmoid"),
-        pytest.param("causal", "distance", marks=exhaustive),
-        pytest.param("edges", "student", marks=exhaustive),
-        pytest.param("dense", KernelAttention(lambda q, k: jnp.abs(q - k).sum()), marks=exhaustive),
+        pytest.param("causal", "distance", marks=slow),
+        pytest.param("edges", "student", marks=slow),
+        pytest.param("dense", KernelAttention(lambda q, k: jnp.abs(q - k).sum()), marks=slow),
     ],
 )
 def test_training_at_32768_tokens_takes_under_a_gibibyte(form, attention):
     assert long_descent(form, attention).compile().memory_analysis().temp_size_in_bytes < 2**30
 
 
-@pytest.mark.parametrize("attention", [COSINE, pytest.param("student", marks=exhaustive)])
+@pytest.mark.parametrize("attention", [COSINE, pytest.param("student", marks=slow)])
 def test_a_step_that_is_opened_up_is_the_blocks_own(attention, rng, assert_close):
     et = block(attention=attention, terms={"pull": COSINE}, relative=True, self_attention=False, key_term=False)
     x = rng.normal(size=(1, 5, 4)).astype(np.float32)

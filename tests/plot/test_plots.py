@@ -22,6 +22,7 @@ def labels(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
+@pytest.mark.slow
 def test_labelled_runs_with_their_rises_marked(ax):
     assert em.plot.energy({"_fine": descend(0.25), r"$\bad$": descend(1.5)}, relative=True, ax=ax) is ax
     assert ax.lines[1].get_ydata().tolist() == [0, 3, 15, 63]
@@ -30,6 +31,7 @@ def test_labelled_runs_with_their_rises_marked(ax):
     assert to_png(ax.figure).startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_batch_has_a_line_for_each_example_and_a_nan_is_marked(ax):
     em.plot.energy(jax.vmap(descend)(jnp.array([0.1, 0.2, jnp.nan])), ax=ax)
     assert len(ax.lines) == 3

@@ -1,6 +1,5 @@
-"""The Python in the last release's README and guides runs unchanged. `make test-release` runs it."""
+"""The Python in the last release's README and guides runs unchanged."""
 
-import os
 import subprocess
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from tests import test_docs
 
 RELEASE = "ce65727"
-pytestmark = pytest.mark.skipif(not os.environ.get("ENERGY_MODELS_EXHAUSTIVE"), reason="see `make test-release`")
+pytestmark = pytest.mark.slow
 GUIDES = """
     abstractors api associative-transformer attention data density descent energies energy-transformer equilibrium
     extending graphs hopfield inside landscapes language own-loop
@@ -17,6 +16,8 @@ PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES.split())]
 
 
 def released(page, folder):
+    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=test_docs.ROOT, capture_output=True).returncode:
+        pytest.skip("this copy of the repository has no history")
     copy = folder / "page.md"
     copy.write_bytes(subprocess.check_output(["git", "show", f"{RELEASE}:{page}"], cwd=test_docs.ROOT))
     assert test_docs.code(copy)

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -53,7 +54,14 @@ def test_trains_with_any_optimiser_and_loads_without_its_data(tmp_path):
 def test_model_state_is_kept_and_descents_are_checked(tmp_path):
     run = em.fit(Toy(tensorboard=True), out=tmp_path / "run")
     assert run.model.seen[...] == 12 * 8
-    assert run.results["descent"] == {"examples": 6, "rose": 0, "worst_rise": 0.0, "stalled": 0, "promised": True}
+    assert run.results["descent"] == {
+        "examples": 6,
+        "rose": 0,
+        "non_finite": 0,
+        "worst_rise": 0.0,
+        "stalled": 0,
+        "promised": True,
+    }
     assert [row["step"] for row in run.metrics if "validation_loss" in row] == [5, 10, 12]
     assert all(row["rose"] == 0 for row in run.metrics)
     assert b"gradient_norm" in next((tmp_path / "run/tensorboard").iterdir()).read_bytes()
@@ -123,8 +131,27 @@ def test_a_stalled_descent_is_in_the_verdict_though_nothing_rose(tmp_path):
             return {"runs": jax.vmap(lambda x: em.descend(wrong, x[0], steps=2, step=em.Backtracking()))(batch["x"])}
 
     run = em.fit(Stuck(), examples(), out=tmp_path)
-    assert run.results["descent"] == {"examples": 6, "rose": 0, "worst_rise": 0.0, "stalled": 6, "promised": True}
+    assert run.results["descent"] == {
+        "examples": 6,
+        "rose": 0,
+        "non_finite": 0,
+        "worst_rise": 0.0,
+        "stalled": 6,
+        "promised": True,
+    }
     assert "On 6 the descent stalled" in (tmp_path / "report.html").read_text()
+
+
+def test_an_energy_that_is_not_finite_has_its_own_count_and_fails_the_score(tmp_path):
+    class Broken(Line):
+        def score(self, model, batch, keys):
+            runs = jax.vmap(lambda x: em.descend(lambda g: jnp.log(g * x[0, 0]), 1.0, steps=1, step=0.01))(batch["x"])
+            return {"accuracy": jnp.ones(len(batch["x"])), "runs": runs}
+
+    results = em.fit(Broken(), examples(), out=tmp_path).results
+    assert 0 < results["descent"]["non_finite"] < 6
+    assert (results["descent"]["rose"], results["test"]) == (0, {"accuracy": None})
+    assert f"NaN or infinite on {results['descent']['non_finite']} of 6" in (tmp_path / "report.html").read_text()
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):

@@ -76,6 +76,7 @@ def trained(monkeypatch):
     return names
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_command_and_goes_on_where_it_was_killed(tmp_path, monkeypatch):
     class Killed(BaseException):
         pass

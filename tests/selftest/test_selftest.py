@@ -69,13 +69,13 @@ def test_a_wrong_path_is_refused_at_once(flags, tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_this_device_passes(tmp_path):
     result, _ = selftest(tmp_path, status=0)
     assert all("seconds" in timing for timing in result["timing"]["kernels"].values())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [7, 10])
 def test_a_device_that_rounds_its_products_passes(bits, rounded_products):
     checking.check_kernel.cache_clear()

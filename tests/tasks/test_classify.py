@@ -86,6 +86,7 @@ def test_the_default_tells_dark_from_bright():
     assert np.abs(dark - bright).max() > 1
 
 
+@pytest.mark.slow
 def test_every_option_gives_another_training_step():
     batch, programs = {"image": np.zeros((4, 4, 4, 1), np.float32), "label": np.zeros(4, np.int32)}, set()
     for options in VARIANTS:
@@ -99,6 +100,7 @@ def test_every_option_gives_another_training_step():
     assert len(programs) == len(VARIANTS)
 
 
+@pytest.mark.slow
 def test_sort_of_clevr_reports_each_subtype_and_its_blind_baseline():
     task = SortOfClevr(eval_examples=2000)
     data = task.open_data()

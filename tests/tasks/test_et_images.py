@@ -13,6 +13,7 @@ from train.own_energy import Smooth
 SMALL = ImageSettings(dim=8, heads=2, head_dim=4, memories=8, steps=2)
 
 
+@pytest.mark.slow
 def test_half_of_the_sample_is_hidden_and_its_splits_do_not_overlap():
     task = ETImages()
     data = task.open_data()
@@ -45,6 +46,7 @@ def test_the_linear_probe_finds_a_planted_direction_and_nothing_in_noise(rng):
     assert probes.ridge_accuracy(*([x[:, 1:], y] for x, y in splits)) < 0.6
 
 
+@pytest.mark.slow
 def test_a_term_of_ones_own_trains_is_stored_and_is_probed(tmp_path, rng):
     task = Smooth(steps=5, batch_size=4, model=SMALL, probes=True)
     data = {"image": rng.random((30, 28, 28, 1), np.float32), "label": np.arange(30) % 2}

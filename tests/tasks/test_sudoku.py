@@ -53,6 +53,7 @@ def test_the_projection_is_the_sparsemax_and_the_gradient_of_its_lagrangian(rng,
     check_grads(jax.jit(project), (x,), order=1, modes=["fwd"], eps=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_each_rule_finds_a_minimum_on_the_simplex_from_a_wrong_corner(rule):
     wanted, start = jnp.array([0.9, 0.5, -1.0]), jnp.array([0.0, 0.0, 500.0])
