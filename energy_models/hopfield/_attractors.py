@@ -118,7 +118,8 @@ def merge_tree(rows: Rows, indices: Indices, per_octave: int, steps: int) -> Mer
     rows, states, _ = _without_offset(rows, indices)
     # At the largest β, every pattern is at rest and only copies coincide.
     *_, beta = _level(rows, states, LARGEST_BETA, steps)
-    betas, levels, names, place = [], [], indices, np.arange(len(indices))
+    levels: list[Indices] = []
+    betas, names, place = [], indices, np.arange(len(indices))
     while not levels or len(states) > 1:
         states, first, _, isolating = _level(rows, states, beta, steps)
         kept, new_place = np.unique(first, return_inverse=True)

@@ -30,6 +30,7 @@ def save(path: Path, rows: Rows, values: PyTree) -> None:
         raise InputError(f"{path}: exists and is not a saved memory, so it is not replaced. Choose another name.")
     use = np.asarray(rows.use)
     count = np.count_nonzero(use)
+    structure: Any
     columns, structure = jax.tree.flatten(values, is_leaf=is_text)
     # Coded anew, so that the text of a removed pattern is not written.
     columns = [Text.of(column.strings()) if is_text(column) else column for column in columns]
@@ -66,7 +67,7 @@ def load(path: Path, values_like: PyTree) -> tuple[Rows, Any]:
                 f"with the leaves {', '.join(layout['paths'])}."
             )
         values_like = _rebuilt(layout["structure"])
-    structure = jax.tree.structure(values_like)
+    structure: Any = jax.tree.structure(values_like)
     if _paths(structure) != layout["paths"]:
         raise InputError(
             f"{path}: its values have the leaves {layout['paths']}, but values_like has {_paths(structure)}."

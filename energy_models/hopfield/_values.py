@@ -70,6 +70,7 @@ def first_values(values: PyTree, batch: tuple[int, ...]) -> PyTree:
 
 def further_values(values: PyTree, held: PyTree, batch: tuple[int, ...]) -> PyTree:
     """Values of the structure and types of those `held`, likewise."""
+    structure: Any
     columns, structure = jax.tree.flatten_with_path(held, is_leaf=is_text)
     if (values is None) != (held is None):
         has = "no values, so add takes none" if held is None else "a value for each pattern, so add needs values too"
