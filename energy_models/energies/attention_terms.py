@@ -48,7 +48,7 @@ def attention(
         beta: A positive number, or one for each head, (H,).
         repel: True, or one boolean for each head, (H,). Such a head adds +(1/β_h) Σ_n log Σ_m exp(...),
             which pushes a query away from the keys that it matches. A fixed step overshoots that more
-            readily, so descend it with `Backtracking` or `Accelerated`.
+            readily, so descend it with the default step or a search.
         mask: (N, N), or one for each head, (H, N, N); `mask[..., i, j]` is true if query i sees key j.
         valid: (N,); false for padding, which is neither a query nor a key.
         self_attention: Whether a token sees itself.

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from energy_models.core.annealing import Annealed
 from energy_models.core.descent import descend
+from energy_models.core.guarded import Guarded
 from energy_models.core.result import Descent
 from energy_models.core.validation import require_boolean, require_count, require_positive, require_shape
 from energy_models.losses import denoising_score_matching, equilibrium_matching
@@ -221,11 +222,13 @@ class DensityET(Denoiser):
 class MatchedET(DensityET):
     """The same terms as one landscape that is told no noise level, trained by Equilibrium Matching.
 
-    A sample is a plain descent from standard normal noise, during which the state's σ means nothing.
+    A sample is a plain descent from standard normal noise, during which the state's σ means nothing. If `guarded`,
+    a step that would raise the energy is shortened.
     """
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: Any, guarded: bool = True, **options: Any) -> None:
         super().__init__(*args, **options)
+        self.guarded = guarded
         self.log_cone = nnx.Param(jnp.log(jnp.array([1.8, 0.1])))
 
     def landscape(self, y: Picture) -> Terms:
@@ -253,7 +256,8 @@ class MatchedET(DensityET):
     ) -> Descent:
         start, clamp = self._start(jax.random.normal(key, self.image_shape), image, known)
         steps = options.get("steps", self.steps)
-        options = {"steps": steps, "step": _MATCHING_TIME / steps, "clamp": clamp, **options}
+        size = _MATCHING_TIME / steps
+        options = {"steps": steps, "step": Guarded(size) if self.guarded else size, "clamp": clamp, **options}
         return descend(lambda state: self.landscape(state[0]), (start, jnp.asarray(self.levels[0])), **options)
 
 

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from energy_models import energies
 from energy_models.core.activations import LayerNorm
 from energy_models.core.descent import as_state, descend
+from energy_models.core.guarded import Guarded
 from energy_models.core.problem import Point, Problem
 from energy_models.core.result import Descent
 from energy_models.core.rules import Step, StepRule
@@ -28,6 +29,7 @@ from energy_models.nn.et_terms import as_term, call_term, require_each_token_alo
 from energy_models.nn.layer_inputs import Batch, Mask, Valid, as_rows, nan_if_additive, require_dropout, with_filler
 
 MemoryKind = Literal["relu", "logsumexp", "gelu"]
+_GUARDED = Guarded(0.1)  # one object, so that two blocks that are built alike have the same structure
 
 
 class ETBlock(nnx.Module):
@@ -46,7 +48,9 @@ class ETBlock(nnx.Module):
         attention: "softmax", which is the paper's; the example kernels "sigmoid", "distance" and "student"; or a part
             such as `KernelAttention(score)`, of which the block keeps a copy.
         steps: The number of steps.
-        step: A step size or a step rule.
+        step: A step size or a step rule. By default the size is 0.1, and a step that would raise the energy is
+            shortened, as by `em.Guarded`. The paper's block, which has softmax attention without `repel` or
+            `relative`, ReLU memories and no `terms`, takes the plain step as published.
         beta: Attention's inverse temperature. The default is 1/√Y.
         learn_beta: Train one β for each head, starting from `beta`.
         repel: True, or one boolean for each head, as in `energies.attention`.
@@ -80,7 +84,7 @@ class ETBlock(nnx.Module):
         *,
         attention: str | ETAttention = "softmax",
         steps: int = 12,
-        step: float | StepRule = 0.1,
+        step: float | StepRule | None = None,
         beta: float | None = None,
         learn_beta: bool = False,
         repel: bool | Sequence[bool] = False,
@@ -111,7 +115,7 @@ class ETBlock(nnx.Module):
             raise ValueError("dropout needs attention, but heads is 0")
         _require_terms(terms or {}, {"attention": heads, "memory": memories})
 
-        self.dim, self.steps, self.step, self.eps = dim, steps, step, eps
+        self.dim, self.steps, self.eps = dim, steps, eps
         self.relative, self.key_term, self.param_dtype = relative, key_term, param_dtype
         self.implementation, self.dropout = implementation, dropout
         with jax.ensure_compile_time_eval():
@@ -140,6 +144,8 @@ class ETBlock(nnx.Module):
         self.attention = part.for_heads(heads, param_dtype, rngs) if heads else None
         terms = {name: as_term(term, param_dtype, rngs) for name, term in (terms or {}).items()}
         self.terms = nnx.data(terms)  # nnx.Dict would confuse a term named "values" with its method
+        is_published = self._is_concave(fixed_keys=True) and bool(memories) and memory == "relu" and not relative
+        self.step = step if step is not None else _GUARDED.size if is_published or not key_term else _GUARDED
 
     def __call__(self, x: Float[Array, "*B N D"], **options: Any) -> Float[Array, "*B N D"]:
         """The tokens after the descent. Takes the options of `descend`."""
@@ -252,14 +258,19 @@ class ETBlock(nnx.Module):
         x: Float[Array, "N D"],
         *,
         valid: Bool[Array, " N"] | None = None,
+        fixed_keys: bool = False,
         **options: Any,
     ) -> Descent:
         """A descent with the block's norm, steps and step rule, on an energy made of `couplings` and `token_terms`.
 
         Rows that are not `valid` are kept out of it: a NaN among them would stop a search, and spoil the gradients.
+        `fixed_keys` says that attention's keys do not move.
         """
         require_shape("x", x, "N D", D=self.dim)
-        options = {"steps": self.steps, "step": self.step, "recompute": self.recompute, **options}
+        is_usual = "activation" not in options and options.get("clamp") is None and not options.get("decay")
+        cannot_rise = is_usual and self._is_concave(fixed_keys)
+        step = self.step.size if cannot_rise and isinstance(self.step, Guarded) else self.step
+        options = {"steps": self.steps, "step": step, "recompute": self.recompute, **options}
         options.setdefault("activation", self.norm)
         if (valid := Batch(()).valid(valid, len(x))) is None:
             return descend(energy, x, **options)
@@ -289,6 +300,12 @@ class ETBlock(nnx.Module):
         own = product_flops(jax.grad(own_energy), g, g, self) if self.terms or not is_softmax else 0
         return self.steps * (tokens * (width * attention + 4 * self.dim * memories) + own)
 
+    def _is_concave(self, fixed_keys: bool) -> bool:
+        """Whether the energy is concave in g, so that under the norm a step of any size lowers it."""
+        attracts = type(self.attention) is SoftmaxAttention and not any(self.repel)
+        memories = self.memories is None or self.memory != "gelu"
+        return memories and not self.terms and (self.attention is None or (attracts and fixed_keys))
+
     def _inputs(self, name: str, tokens: Any, mask: Mask, valid: Valid, key_tokens: Any) -> tuple[Batch, Any]:
         """The batch axes, and the checked inputs for `Batch.map`."""
         tokens = nan_if_additive(as_rows(name, tokens, "N D", D=self.dim), mask)
@@ -317,7 +334,9 @@ class ETBlock(nnx.Module):
         if (mask := pairs["mask"]) is not None:  # a NaN that the mask cuts off from all tokens is padding too
             usable = mask.any((0, 1)) | mask.any((0, 2)) | jnp.isfinite(tokens).all(1)
             valid = usable if valid is None else valid & usable
-        return self.descend_on(energy, tokens, valid=valid, key=key, clamp=clamp, **options)
+        return self.descend_on(
+            energy, tokens, valid=valid, fixed_keys=pairs["key_tokens"] is not None, key=key, clamp=clamp, **options
+        )
 
     def _energy_of_one(
         self,

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from energy_models.core.compilation import call_as_constant
 from energy_models.core.descent import descend
+from energy_models.core.guarded import Guarded
 from energy_models.core.validation import is_numeric
 from energy_models.nn.et_block import ETBlock
 from energy_models.nn.taps import Tap
@@ -18,9 +20,10 @@ def tapped_step(block: ETBlock, x: Float[Array, "B N D"], tap: Tap) -> Float[Arr
 
     With P and z held fixed, −Σ P q·k − Σ z u has the energy's gradient (+P q·k in a head that repels). So a
     step on it is the block's own step if nothing is edited, and otherwise the step that the edited values call for.
+    Under `Guarded`, its size is the one that the unedited block would start with from these tokens.
     """
-    if not is_numeric(block.step):
-        raise TypeError(f"only a block with a fixed step can be opened step by step, got {block.step!r}")
+    if not (is_numeric(block.step) or isinstance(block.step, Guarded)):
+        raise TypeError(f"only a block with the default or a fixed step can be opened step by step, got {block.step!r}")
     g, attention, held = block.norm(x), block.attention, {}
     if attention is not None:
         heads = block.couplings["attention"][1]
@@ -38,7 +41,10 @@ def tapped_step(block: ETBlock, x: Float[Array, "B N D"], tap: Tap) -> Float[Arr
         return energy
 
     def step(x: Array, *args: Any) -> Array:
-        return descend(linearised, x, steps=1, step=block.step, args=args, activation=block.norm, recompute=False).state
+        size = block.step
+        if isinstance(size, Guarded):
+            size = call_as_constant(lambda: block.descend(x, steps=1, recompute=False).step_sizes[0])
+        return descend(linearised, x, steps=1, step=size, args=args, activation=block.norm, recompute=False).state
 
     return jax.vmap(step)(x, g, held)
 

@@ -89,7 +89,7 @@ def _round(block: ETBlock, x: Float[Array, "N D"], window: Window, options: dict
         coupled = {name: part.in_context(heads, g, keys[name], window) for name, (part, heads) in couplings.items()}
         return block.token_terms(g) | coupled
 
-    run = block.descend_on(energy, x, groups=Groups(jnp.arange(len(x)), len(x)), **options)
+    run = block.descend_on(energy, x, groups=Groups(jnp.arange(len(x)), len(x)), fixed_keys=True, **options)
     numbers = {name: getattr(run, name) for name in ("state", "activation", "energy", "terms")}
     numbers = jax.tree.map(lambda rows: jnp.where(spoiled[:, None], jnp.nan, rows), numbers)
     return replace(run, **numbers, status=jnp.where(spoiled, Status.NON_FINITE, run.status))

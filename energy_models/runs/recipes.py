@@ -35,7 +35,13 @@ class Recipe(NamedTuple):
         """
         try:
             table = self.migrated(task)
-            return settings.override(task, _merged(former_defaults(task, table, self.format), table))
+            former = former_defaults(task, table, self.format)
+            task = settings.override(task, _merged(former, table))
+            # Where a former default has no effect, it must not count as a setting that the user changed.
+            values, former = settings.flatten(task), settings.dotted(former)
+            return (
+                without_unused(task, [name for name in former if values.get(name) == former[name]]) if former else task
+            )
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
 

@@ -1,20 +1,42 @@
-"""What the tasks whose model descends share: scoring under another descent."""
+"""What the tasks whose model descends share: the default step, and scoring under another descent."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from flax import nnx
 
 from energy_models.core.accelerated import Accelerated
 from energy_models.core.backtracking import Backtracking
+from energy_models.core.guarded import Guarded
 from energy_models.core.lbfgs import LBFGS
 from energy_models.errors import InputError
 from energy_models.nn import ETBlock, HopfieldAssociation, RelationalAttention, Workspace
 from energy_models.nn.abstractor import AbstractorLayer
-from energy_models.tasks.parts import TakesParts
+from energy_models.tasks.parts import PartSettings, TakesParts
 from energy_models.training.task import Facts, Fold, Task, task_name
 
 _SEARCHES: dict[str, Any] = {"backtracking": Backtracking, "accelerated": Accelerated, "lbfgs": LBFGS}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockSettings(PartSettings):
+    """The settings of a model of `ETBlock`s. A subclass has the setting `step`."""
+
+    usual_step: ClassVar[float]
+    """The step's size where none is named."""
+    if TYPE_CHECKING:
+        step: float | None = None
+
+    @property
+    def step_size(self) -> float:
+        """The size of a step that is not shortened."""
+        return self.usual_step if self.step is None else self.step
+
+    @property
+    def step_without_search(self) -> float | Guarded:
+        """The plain step of the size that was named, or else the usual one, shortened where it would rise."""
+        return Guarded(self.usual_step) if self.step is None else self.step
 
 
 class Descending(TakesParts):
@@ -26,7 +48,15 @@ class Descending(TakesParts):
 
     def step_rule(self, name: str) -> Any:
         """An `ETBlock`'s step, for "fixed", "backtracking", "accelerated" or "lbfgs"."""
-        return self.model.step if name == "fixed" else _SEARCHES[name](self.model.step)
+        return self.model.step_size if name == "fixed" else _SEARCHES[name](self.model.step_size)
+
+    def own_step(self) -> Any:
+        """An `ETBlock`'s step, as `model.step` and `model.backtracking` set it."""
+        return self.step_rule("backtracking") if self.model.backtracking else self.model.step_without_search
+
+    def defaults_until_format_2(self, table: Mapping[str, Any]) -> dict[str, Any]:
+        unnamed = isinstance(self.model, BlockSettings) and self.model.step is None
+        return super().defaults_until_format_2(table) | ({"model.step": self.model.usual_step} if unnamed else {})
 
     def of_kind(self, advice: str = "") -> str:
         """The usual condition in `unused_settings`."""

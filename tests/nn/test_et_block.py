@@ -7,6 +7,8 @@ from flax import nnx
 
 import energy_models as em
 from energy_models.nn import ETBlock, Transformer
+from energy_models.nn.et_taps import tapped_step
+from energy_models.nn.taps import untapped
 
 
 class Anchor(nnx.Module):
@@ -128,3 +130,39 @@ def test_a_term_that_cannot_take_padding_is_told_how():
 def test_an_energy_cannot_hide_in_the_model_that_checks_none():
     with pytest.raises(TypeError, match="an ImageET takes an ETBlock"):
         em.nn.ImageCompleter((4, 4, 1), 2, em.nn.ETBlock(4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("options", "deviation"),
+    [({"attention": "distance"}, 0.3), ({"attention": "student"}, 0.1), ({"repel": True}, 0.03)],
+)
+def test_the_default_step_never_rises_and_is_the_plain_one_where_that_does_not(options, deviation, rng, assert_close):
+    x = np.repeat([deviation, 3], 8)[:, None, None] * rng.normal(size=(16, 16, 32))
+    default, plain = (ETBlock(32, heads=4, step=step, **options, rngs=nnx.Rngs(0)).descend(x) for step in (None, 0.1))
+    fell = np.asarray(em.check_monotone(plain).ok)
+    assert 0 < fell.sum() < 16
+    em.assert_monotone(default)
+    assert (default.energy[:, -1] < default.energy[:, 0]).all()
+    assert_close(default.state[fell], plain.state[fell], 1e-4)
+
+
+def test_the_papers_block_and_a_concave_energy_take_the_plain_step():
+    def searches(model, **keywords):
+        traced = jax.make_jaxpr(lambda x: model(x, **keywords))(jnp.ones((5, 8)))
+        return (
+            jax.make_jaxpr(lambda x: model(x, step=0.1, **keywords))(jnp.ones((5, 8))).pretty_print()
+            != traced.pretty_print()
+        )
+
+    assert block().step == block(key_term=False, attention="distance").step == 0.1
+    assert searches(block(relative=True))
+    assert not searches(block(relative=True), key_tokens=jnp.ones((5, 8)))
+    assert not searches(em.nn.CausalET([block(relative=True)]))
+    assert searches(em.nn.CausalET([block(repel=True)]))
+
+
+def test_a_step_that_is_opened_is_shortened_as_the_blocks_own(rng, assert_close):
+    et, x = block(attention="distance", memories=0, steps=1), 0.05 * rng.normal(size=(4, 5, 8)).astype(np.float32)
+    run = et.descend(x)
+    assert run.step_sizes.min() < 0.1
+    assert_close(tapped_step(et, x, untapped), run.state, 1e-4)

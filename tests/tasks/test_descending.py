@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import energy_models as em
+from energy_models.runs.recipes import Recipe
 from energy_models.tasks.lookup import configure
 from energy_models.training.step import descents_among
 from energy_models.training.unused import require_all_used
@@ -114,3 +115,27 @@ def test_further_steps_keep_the_arrays_of_a_model_with_dropout(tmp_path):
     unpack(ARCHIVES / "format-1" / "sort.tar.xz", tmp_path)
     layer = em.load(tmp_path / "run").with_descent(steps=3).model.abstractors[0].layers[0]
     assert (layer.cross.steps, layer.own.steps) == (3, 1)
+
+
+@pytest.mark.parametrize("command", WITH_BLOCKS)
+def test_a_step_is_guarded_unless_it_is_named_or_the_recipe_is_older(command):
+    def step_of(task):
+        if hasattr(task.model, "training_options"):
+            return task.model.training_options(None)["step"]
+        facts = PLANS.setdefault(command, Planned(task)).prepared[1]
+        model = nnx.eval_shape(lambda: task.build(facts, nnx.Rngs(0)))
+        return next(module.step for _, module in nnx.iter_graph(model) if isinstance(module, em.nn.ETBlock))
+
+    guarded = step_of(task := task_of(command))
+    assert isinstance(guarded, em.Guarded)
+    assert step_of(task_of(f"{command} --model.step 0.25")) == 0.25
+    assert step_of(Recipe("old.toml", None, 2, {}).applied_to(task)) == guarded.size
+
+
+def test_an_older_recipe_may_state_the_former_step_of_a_model_that_takes_none():
+    task = Recipe("old.toml", None, 2, {"model": {"kind": "vit", "step": 0.5}}).as_task(em.tasks.ETImages)
+    assert task.model.step is None
+    for kind, guarded in (("matching", False), ("et", True)):
+        assert (
+            Recipe("old.toml", None, 2, {"model": {"kind": kind}}).as_task(em.tasks.ETDensity).model.guarded is guarded
+        )

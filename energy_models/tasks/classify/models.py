@@ -17,8 +17,8 @@ from energy_models.nn.latents import LatentKind
 from energy_models.nn.pretrained.architecture import Architecture
 from energy_models.nn.pretrained.files import Checkpoint
 from energy_models.nn.pretrained.preprocessing import Preprocessing
+from energy_models.tasks.descending import BlockSettings
 from energy_models.tasks.images import as_images
-from energy_models.tasks.parts import PartSettings
 from energy_models.tasks.sizing import with_equal_size
 from energy_models.training.settings import require_range
 from energy_models.training.task import Facts
@@ -41,8 +41,10 @@ _UNUSED_BY_ABLATION = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifierSettings(PartSettings):
+class ClassifierSettings(BlockSettings):
     """An image classifier."""
+
+    usual_step = 0.5
 
     kind: Kind = "ait"
     """An Associative Transformer, a ViT, an Energy Transformer, a ViT with a workspace per image, or one of latents."""
@@ -66,8 +68,8 @@ class ClassifierSettings(PartSettings):
     """With "input" each token is normalised. The paper's "all" normalises each patch, and hides its brightness."""
     positions: bool = False
     """Add a learned vector to each token."""
-    step: float = 0.5
-    """The size of an ET's descent step."""
+    step: float | None = None
+    """The size of an ET's descent step. By default 0.5, and less where the energy would rise."""
     slots: int = 16
     """The rows of a workspace's memory, or the latents of a Perceiver, a Set Transformer or Luna."""
     slot_dim: int = 16
@@ -158,7 +160,14 @@ class ClassifierSettings(PartSettings):
         options: dict[str, Any] = {"dtype": self.dtype, "rngs": rngs}
         if self.kind == "et":
             body = ETBlock(
-                self.dim, self.heads, None, self.memories, steps=self.steps, step=self.step, **parts, **options
+                self.dim,
+                self.heads,
+                None,
+                self.memories,
+                steps=self.steps,
+                step=self.step_without_search,
+                **parts,
+                **options,
             )
         elif self.has_latents:
             options |= {"kind": self.kind, "depth": self.depth, "latents": self.slots}

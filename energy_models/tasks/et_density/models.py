@@ -57,6 +57,8 @@ class DensitySettings(PartSettings):
     """How fast the sampler renews its noise: 1 is the reverse diffusion, and 0 the probability flow."""
     completion_noise: float = 30.0
     """The same in a completion. More gives samples that fit the visible pixels better, and vary less."""
+    guarded: bool = True
+    """With the kind matching, shorten any step of a sample that would raise the energy."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,8 +92,9 @@ def build(settings: DensitySettings, facts: Facts, parts: Mapping[str, Any], rng
     if not parts["terms"] and not settings.heads and not settings.memories:
         raise InputError("model.heads and model.memories are both 0, which leaves no Energy Transformer")
     block = ETBlock(*sizes, settings.memories, memory=settings.memory, **parts, rngs=rngs)
-    kind = DensityET if settings.kind == "et" else MatchedET
-    return kind(facts["shape"], facts["patch_size"], block, **options)
+    if settings.kind == "matching":
+        return MatchedET(facts["shape"], facts["patch_size"], block, guarded=settings.guarded, **options)
+    return DensityET(facts["shape"], facts["patch_size"], block, **options)
 
 
 def with_muon(adamw: AdamW, steps: int, ratio: float) -> optax.GradientTransformation:

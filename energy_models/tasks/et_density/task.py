@@ -80,19 +80,25 @@ class ETDensity(novelty.Detecting, TakesParts):
         model, found = self.model, super().unused_settings()
         if model.kind == "matching":  # an Energy Transformer too, so its parts count as they do in that kind
             found = dataclasses.replace(self, model=dataclasses.replace(model, kind="et")).unused_settings()
+            del found["model.guarded"]
         found |= unused("" if model.heads else "head_dim", "without heads")
         found |= unused("" if model.layers else "hidden", "without layers")
         found |= unused("" if model.memories else "memory", "without memories")
         if not self.completed_examples:
             masks = "hidden_share" * (not self.held_out_classes and self.other_data is None)
             found |= unused(f"completion_samples {masks}", "without completed_examples", prefix="")
-        if model.kind == "matching":
+        if model.kind != "matching":
+            found |= unused("guarded", f"with model.kind {model.kind}, whose samples are no descent")
+        else:
             condition = "with model.kind matching, which has no noise levels"
             found |= unused("fresh_noise completion_noise least_noise most_noise", condition)
         if model.kind == "direct":
             condition = "with model.kind direct, which has no energy"
             found |= unused("model.memory other_data novelty_level", condition, prefix="")
         return found
+
+    def defaults_until_format_2(self, table: Mapping[str, Any]) -> dict[str, Any]:
+        return super().defaults_until_format_2(table) | {"model.guarded": False}
 
     def split(self, data: Dataset) -> Sequence[Fold]:
         return [

@@ -12,15 +12,16 @@ from energy_models.errors import InputError
 from energy_models.nn import ETBlock, GraphBlock
 from energy_models.nn.et_block import MemoryKind
 from energy_models.tasks import migration
-from energy_models.tasks.descending import Descending
-from energy_models.tasks.parts import PartSettings
+from energy_models.tasks.descending import BlockSettings, Descending
 from energy_models.training.settings import require_range
 from energy_models.training.unused import unused
 
 
 @dataclass(frozen=True)
-class Stack(PartSettings):
+class Stack(BlockSettings):
     """Blocks in a row."""
+
+    usual_step = 1.0
 
     dim: int = 64
     """The width of a node's state."""
@@ -36,10 +37,10 @@ class Stack(PartSettings):
     """The layers of a model that is no ET. As an ET's baseline, it takes that one's depth instead."""
     steps: int = 1
     """Descent steps in each block."""
-    step: float = 1.0
-    """The size of a descent step."""
+    step: float | None = None
+    """The size of a descent step. By default 1.0, and less where the energy would rise."""
     backtracking: bool = True
-    """Outside training, shorten any step that would not lower the energy."""
+    """Outside training, search for a shorter step wherever one would not lower the energy."""
     noise: float = 0.0
     """In training, the deviation σ of noise √step · σ added at each step."""
     mixing: bool = False
@@ -58,11 +59,11 @@ class Stack(PartSettings):
         require_range(self, "step", 0, above=True, prefix="model.")
 
     def training_options(self, key: PRNGKeyArray) -> dict[str, Any]:
-        """What a descent gets in training: the fixed step, with noise if there is any."""
+        """What a descent gets in training: no search, and noise if there is any."""
         return (
-            {"step": Langevin(self.step, self.noise**2 / 2, samples=False), "key": key}
+            {"step": Langevin(self.step_size, self.noise**2 / 2, samples=False), "key": key}
             if self.noise
-            else {"step": self.step}
+            else {"step": self.step_without_search}
         )
 
 
@@ -74,7 +75,7 @@ class OnGraphs(Descending):
         model = self.model
         sizes = (model.dim, model.heads, model.head_dim, model.memories)
         options: dict[str, Any] = {name: getattr(model, name) for name in ("steps", "memory", "dtype", "recompute")}
-        options |= {"step": self.step_rule("backtracking" if model.backtracking else "fixed"), "learn_beta": True}
+        options |= {"step": self.own_step(), "learn_beta": True}
         return [
             GraphBlock(ETBlock(*sizes, **options | self.block_parts(rngs), rngs=rngs), mixing=model.mixing)
             for _ in range(model.blocks if self.descends() else 0)
@@ -87,7 +88,7 @@ class OnGraphs(Descending):
                 "Use --rule accelerated."
             )
         rule = super().step_rule(name)  # a search only shortens the step that the model was trained with
-        return rule if name == "fixed" else dataclasses.replace(rule, max_step=self.model.step)
+        return rule if name == "fixed" else dataclasses.replace(rule, max_step=self.model.step_size)
 
     def unused_settings(self) -> dict[str, str]:
         found = super().unused_settings()

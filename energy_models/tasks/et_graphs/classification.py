@@ -42,10 +42,12 @@ if TYPE_CHECKING:
 class GraphSettings(Stack):
     """The model of `et-graphs`."""
 
+    usual_step = 0.3
+
     kind: Literal["et", "gin"] = "et"
     """An Energy Transformer, or a graph isomorphism network."""
-    step: float = 0.3
-    """The size of a descent step."""
+    step: float | None = None
+    """The size of a descent step. By default 0.3, and less where the energy would rise."""
     eigenvectors: int = 15
     """Laplacian eigenvectors as positions, whose signs are random in training."""
     weighting: Weighting = "none"

@@ -18,13 +18,12 @@ from energy_models.errors import InputError
 from energy_models.nn import ETBlock, ImageCompleter, ImageET, Transformer, in_parts
 from energy_models.nn.et_block import MemoryKind
 from energy_models.tasks import migration
-from energy_models.tasks.descending import Descending
+from energy_models.tasks.descending import BlockSettings, Descending
 from energy_models.tasks.et_images import novelty, probes
 from energy_models.tasks.et_images.baselines import Baseline
 from energy_models.tasks.et_images.pictures import hidden_pixels, masked_mse, predict
 from energy_models.tasks.images import as_images, image_facts
 from energy_models.tasks.labels import ENERGY_TRANSFORMER, VISION_TRANSFORMER
-from energy_models.tasks.parts import PartSettings
 from energy_models.training.about import About, Label
 from energy_models.training.optimizer import AdamW
 from energy_models.training.settings import require_range
@@ -36,8 +35,10 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageSettings(PartSettings):
+class ImageSettings(BlockSettings):
     """The model of `et-images`."""
+
+    usual_step = 0.5
 
     kind: Literal["et", "vit"] = "et"
     """An Energy Transformer, or an ordinary transformer with the same embedding and read-out."""
@@ -57,10 +58,10 @@ class ImageSettings(PartSettings):
     """The width of a ViT's MLP."""
     depth: int = 4
     """A ViT's layers."""
-    step: float = 0.5
-    """The size of a descent step, or of the first one with backtracking."""
+    step: float | None = None
+    """The size of a descent step, or of the first in a search. By default 0.5, and less where the energy would rise."""
     backtracking: bool = False
-    """Search for each step's size, so that the energy cannot rise."""
+    """Search for each step's size, which may then also grow."""
     beta: float | None = None
     """Attention's inverse temperature. By default 1/√head_dim."""
     self_attention: bool = True
@@ -136,7 +137,7 @@ class ETImages(novelty.Detecting, Descending):
             *sizes,
             model.memories,
             steps=model.steps,
-            step=self.step_rule("backtracking" if model.backtracking else "fixed"),
+            step=self.own_step() if model.key_term else model.step_size,
             beta=model.beta,
             self_attention=model.self_attention,
             key_term=model.key_term,

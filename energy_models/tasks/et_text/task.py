@@ -20,12 +20,11 @@ from energy_models.errors import InputError
 from energy_models.nn import CausalET, ETBlock, LanguageModel, Transformer, in_parts, random_patch_mask
 from energy_models.nn.language import Reading
 from energy_models.tasks import migration
-from energy_models.tasks.descending import Descending
+from energy_models.tasks.descending import BlockSettings, Descending
 from energy_models.tasks.et_text import ngrams
 from energy_models.tasks.et_text.windows import Windows, without_long_repeats
 from energy_models.tasks.et_text.writing import CharacterModel
 from energy_models.tasks.labels import ENERGY_TRANSFORMER, TRANSFORMER
-from energy_models.tasks.parts import PartSettings
 from energy_models.tasks.reading import ReadsText
 from energy_models.training.about import About, Label
 from energy_models.training.batches import at_most, chunks
@@ -44,8 +43,10 @@ _MAX_ALPHABET, _CHUNK, _BLOCKS = 10_000, 256, 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextSettings(PartSettings):
+class TextSettings(BlockSettings):
     """The model of `et-text`."""
+
+    usual_step = 1.0
 
     kind: Literal["et", "transformer"] = "et"
     """An Energy Transformer, or an ordinary one with the same embedding, positions and read-out."""
@@ -67,10 +68,10 @@ class TextSettings(PartSettings):
     """How often each causal block refreshes its keys."""
     steps: int = 1
     """Descent steps in each round."""
-    step: float = 1.0
-    """The size of a descent step, or of the first one with backtracking."""
+    step: float | None = None
+    """The size of a descent step, or of the first in a search. By default 1.0, and less where the energy would rise."""
     backtracking: bool = False
-    """Search for each step's size. Only a masked ET's energy could rise without it."""
+    """Search for each step's size, which may then also grow."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of the body's matrix products. Parameters and energies stay in float32."""
     recompute: bool = False
@@ -213,8 +214,7 @@ class ETText(ReadsText, Descending):
         options: dict[str, Any] = {"relative": True, "dtype": model.dtype, "rngs": rngs}
 
         def block() -> ETBlock:
-            step = self.step_rule("backtracking" if model.backtracking else "fixed")
-            descent: dict[str, Any] = {"steps": model.steps, "step": step, "recompute": model.recompute}
+            descent: dict[str, Any] = {"steps": model.steps, "step": self.own_step(), "recompute": model.recompute}
             parts = descent | options | self.block_parts(rngs)
             return ETBlock(*sizes, model.memories, learn_beta=True, **parts)
 
