@@ -9,7 +9,6 @@ device, is compiled as usual.
 """
 
 import functools
-import itertools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ from typing import Any, TypeVar
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
-from jax.interpreters import batching, mlir, partial_eval
+from jax.interpreters import batching, mlir
 from jaxtyping import PyTree
 
 from energy_models.core.compilation import equations, trace
@@ -75,16 +74,6 @@ def _batched(inputs: Any, axes: Any, **params: Any) -> tuple[list[Any], list[int
     return results, [0] * len(results)
 
 
-def _without_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
-    """XLA cannot remove the results of such a call that nothing uses, so JAX must."""
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    jaxpr, _ = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used, instantiate=True)
-    return [True] * len(eqn.invars), eqn.replace(
-        outvars=list(itertools.compress(eqn.outvars, used)), params={"jaxpr": jaxpr}
-    )
-
-
 def _lower_for_cpu(context: mlir.LoweringRuleContext, *inputs: Any, **params: Any) -> Any:
     @jax.jit
     def kernel(*inputs: Any) -> Any:
@@ -106,6 +95,5 @@ _kernel.multiple_results = True
 _kernel.def_impl(_evaluate)
 _kernel.def_abstract_eval(lambda *_, jaxpr: [var.aval for var in jaxpr.outvars])
 batching.primitive_batchers[_kernel] = _batched
-partial_eval.dce_rules[_kernel] = _without_unused
 mlir.register_lowering(_kernel, mlir.lower_fun(_evaluate))
 mlir.register_lowering(_kernel, _lower_for_cpu, platform="cpu")
