@@ -141,7 +141,7 @@ class Simplex:
 
     Each step starts from g rather than from x, which makes the descent a projected gradient descent:
     g ← project(g − step · ∂E/∂g). Otherwise x would sum all past gradients, and an entry that had reached 0 would
-    be slow to return. Each array of a pytree is projected by itself.
+    be slow to return. With `decay`, steps start from x as usual. Each array of a pytree is projected by itself.
 
     Examples:
         >>> print(em.Simplex()(jnp.array([1.0, 0.5, -1.0])))
@@ -275,9 +275,12 @@ class Partwise:
         """The state from which a step starts: `x`, or on a simplex `g`."""
         return self._under(Simplex, lambda _, g: g, g, otherwise=x)
 
-    def saturating(self, v: PyTree) -> PyTree:
-        """`v`, with 0 in the parts in which a unit cannot stay saturated against a force."""
-        return self._under((Identity, LayerNorm, Simplex), lambda _, v: jax.tree.map(jnp.zeros_like, v), v, otherwise=v)
+    def saturating(self, v: PyTree) -> PyTree | None:
+        """`v`, with 0 in the parts in which no unit can stay saturated against a force. None if that is all of them."""
+        responsive = (Identity, LayerNorm, Simplex)
+        if all(isinstance(part, responsive) for part in self.parts):
+            return None
+        return self._under(responsive, lambda _, v: jax.tree.map(jnp.zeros_like, v), v, otherwise=v)
 
     def rescale(self, x: PyTree, like: PyTree) -> PyTree:
         """`x`, with the tokens under a layer norm at the mean and spread of those of `like`."""

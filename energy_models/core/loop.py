@@ -162,7 +162,7 @@ class Loop:
         """The point that the rule gets. A stopped example has no slope, so it cannot prolong its batch's search."""
         no_slope = jax.tree.map(jnp.zeros_like, point.gradient)
         slope = self.problem.examples.select(status == _RUNNING, point.gradient, no_slope)
-        return point._replace(x=self.problem.activation.origin(point.x, point.g), gradient=slope)
+        return self.problem.origin(point)._replace(gradient=slope)
 
     def _evaluate(self, state: _State, *, gradient: bool) -> Point:
         if state.accepted_energy is None:

@@ -48,6 +48,7 @@ class Problem:
     Attributes:
         activation: The function from x to g.
         x0: The first state.
+        args: The extra arguments of the energy. They are for a user's rule, and are no part of the pytree.
         decay: Whether the dynamics has the decay term.
         examples: Sums and selections per example, which matter when the state packs several groups.
     """
@@ -66,7 +67,7 @@ class Problem:
         groups: Groups | None = None,
         derivatives: int = 2,
     ) -> None:
-        self.x0, self.decay = x0, bool(decay)
+        self.x0, self.args, self.decay = x0, args, bool(decay)
         self.activation = Partwise.of(activation).traced(x0, derivatives)
         self.examples = Examples() if groups is None else Examples(jnp.asarray(groups.ids), (int(groups.count),))
         self._masks = None if clamp is None else clamp_masks(clamp, x0)
@@ -141,6 +142,10 @@ class Problem:
         x = self.examples.add(point.x, -size, point.gradient)
         return x if point.remainder is None else self.examples.add(x, -size, point.remainder)
 
+    def origin(self, point: Point) -> Point:
+        """The point from which a step starts. On a simplex without decay, its x is g."""
+        return point if self.decay else point._replace(x=self.activation.origin(point.x, point.g))
+
     def keep_clamped(self, new: PyTree, old: PyTree) -> PyTree:
         """`new`, with the clamped entries of `old`."""
         return new if self._masks is None else jax.tree.map(jnp.where, self.clamp, old, new)
@@ -182,9 +187,8 @@ class Problem:
 
         _, speed = jax.jvp(self.activation, (point.x,), (point.gradient,))
         # On a simplex the next step starts from g, so an entry that is 0 can return at once.
-        origin = self.activation.origin(point.x, point.g)
-        if origin is not point.x:
-            stepped = self.activation(self.move(point._replace(x=origin), 1.0))
+        if (origin := self.origin(point)).x is not point.x:
+            stepped = self.activation(self.move(origin, 1.0))
             speed = self.activation.origin(speed, jax.tree.map(jnp.subtract, stepped, point.g))
         return self.examples.largest(jax.tree.map(undo_growth, speed, point.x, point.g))
 
@@ -193,9 +197,9 @@ class Problem:
 
         It is large for a unit that is being pushed out of saturation, though its g is not moving yet.
         """
-        if not self.activation.can_saturate:
-            return self.zeros()
         examples, gradient = self.examples, self.activation.saturating(point.gradient)
+        if gradient is None:
+            return self.zeros()
         direction, strongest = examples.normalised(gradient)
         eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(point.x))
 

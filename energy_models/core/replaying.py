@@ -68,7 +68,7 @@ def _tangents(path: Path, varied: Varied) -> Path:
 def _step(loop: Loop, taken: Tape, t: Array, point: Point, x: PyTree, previous: PyTree) -> tuple[PyTree, PyTree]:
     """The next x and y."""
     problem, examples = loop.problem, loop.problem.examples
-    point = point._replace(x=problem.activation.origin(point.x, point.g))
+    point = problem.origin(point)
     if loop.rule.searches:
         reached = plain = plain_step(problem, point, taken.size)
         if previous is None:
