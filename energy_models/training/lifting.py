@@ -33,10 +33,10 @@ class LiftedOptimizer:
         lifted: dict[tuple[Any, ...], core.Var] = {}
 
         def lift(operation: str, value: Any) -> Any:
-            is_number = isinstance(value, core.Literal) and not value.aval.shape
-            if not (is_number and jnp.issubdtype(value.aval.dtype, jnp.floating)):
+            aval = value.aval
+            if not isinstance(value, core.Literal) or aval.shape or not jnp.issubdtype(aval.dtype, jnp.floating):
                 return value
-            return lifted.setdefault((float(value.val).hex(), operation, value.aval), core.Var(value.aval))
+            return lifted.setdefault((float(value.val).hex(), operation, aval), core.Var(aval))
 
         equations = [
             equation.replace(invars=[lift(equation.primitive.name, value) for value in equation.invars])
@@ -58,7 +58,7 @@ class LiftedOptimizer:
                 *(number.astype(dtype) for number, dtype in zip(numbers, self._number_types, strict=True)),
             ]
             flat = jax.core.eval_jaxpr(self._jaxpr, consts, *jax.tree.leaves((gradient, state, params)))
-            return self._structure.unflatten(flat)
+            return jax.tree.unflatten(self._structure, flat)
 
         return optax.GradientTransformation(self.init, update)
 

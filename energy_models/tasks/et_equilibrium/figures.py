@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 from matplotlib.figure import Figure
 
 from energy_models import plot
@@ -10,12 +10,12 @@ from energy_models.core.recording import Record
 from energy_models.nn import EquilibriumET
 from energy_models.plot.style import captioned
 from energy_models.tasks.convergence import doublings
-from energy_models.tasks.et_images.figures import completions, drawable, masked_images
+from energy_models.tasks.et_images.figures import Images, completions, drawable, masked_images
 
 _FOLLOWED = 5
 
 
-def of_run(model: EquilibriumET, images: Float[Array, "B H W C"], hidden: Bool[Array, "B N"]) -> dict[str, Figure]:
+def of_run(model: EquilibriumET, images: Images, hidden: Bool[np.ndarray, "B N"]) -> dict[str, Figure]:
     """Completions, and the states that led to them."""
     steps = doublings(model.steps)[1:]
 
@@ -27,7 +27,7 @@ def of_run(model: EquilibriumET, images: Float[Array, "B H W C"], hidden: Bool[A
 
         return jax.lax.map(lambda example: one(*example), (images, hidden))
 
-    runs, states, alone = follow(model)
+    runs, states, alone = jax.device_get(follow(model))
     columns = [masked_images(model, images, hidden)[:, None], states, alone[:, None], images[:, None]]
     grid = np.concatenate(columns, axis=1)[:: -(-len(images) // _FOLLOWED)]
     caption = "The state after each number of steps, then the answer of the Gaussian term alone, and the original."
