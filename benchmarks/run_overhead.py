@@ -35,8 +35,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as caches:
         rows = [
             ("One run", "empty", here, f"train {SMALL}", "run"),
-            ("Another seed and learning rate", "the first run's", here, f"train {SMALL} {OTHER}", "run"),
             ("A sweep of four seeds", "empty", here, f"sweep {SMALL} --over seed=0,1,2,3", "sweep"),
+            ("Another seed and learning rate", "the first run's", here, f"train {SMALL} {OTHER}", "run"),
             *([(f"One run of {other}", "empty", other, f"train {SMALL}", "other")] if other else []),
         ]
         for name, state, checkout, command, cache in rows:

@@ -24,7 +24,6 @@ from energy_models.training.mesh import arrange, divisors, slice_size
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 _OPEN_FILES = 2**16
 _CACHE_BYTES = 2**30
-_FEW_PARAMETERS = 10**6
 
 
 class Devices:
@@ -127,12 +126,6 @@ def keep_xla_caches_local() -> None:
     """JAX hands its cache's folder to XLA's GPU autotuner as a local path, and the autotuner crashes on gs://."""
     if "://" in str(jax.config.values["jax_compilation_cache_dir"]):
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-
-
-def options_for_one_call(parameters: int) -> dict[str, Any] | None:
-    """`compiler_options` for a program that runs once. On a CPU, a small model's is slower to optimise than to run."""
-    is_small = jax.default_backend() == "cpu" and parameters <= _FEW_PARAMETERS
-    return {"xla_backend_optimization_level": 0} if is_small else None
 
 
 def _allow_many_open_files() -> None:

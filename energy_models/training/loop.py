@@ -13,7 +13,8 @@ import optax
 from jaxtyping import Array, Float, Int, PyTree
 
 from energy_models.errors import InputError
-from energy_models.training.devices import Devices, largest_of_hosts, options_for_one_call
+from energy_models.training.devices import Devices, largest_of_hosts
+from energy_models.training.effort import options_for_one_call, options_for_run
 from energy_models.training.feeding import Batches, Feeder
 from energy_models.training.lifting import LiftedOptimizer
 from energy_models.training.models import Models, Weights
@@ -78,6 +79,7 @@ class Trainer:
             lambda: lifted.code,
             donate_argnums=1,
             out_shardings=(shardings.train, devices.replicated),
+            compiler_options=options_for_run(models),
         )
         self._keep_better = programs.jit(_better_of, models, out_shardings=shardings.best)
         self.timing: dict[str, float] = {}

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from energy_models.core.status import Status
 from energy_models.errors import InputError
 from energy_models.training.devices import Devices
+from energy_models.training.effort import options_for_run
 from energy_models.training.feeding import Feeder
 from energy_models.training.models import Models, Weights
 from energy_models.training.programs import Programs
@@ -33,7 +34,9 @@ class Scorer:
     def __init__(self, models: Models, devices: Devices, programs: Programs | None = None) -> None:
         self.models, self.devices = models, devices
         self.feeder = Feeder(models.task, models.facts, devices)
-        self._score = (programs or Programs()).jit(_score_batch, models, out_shardings=devices.replicated)
+        self._score = (programs or Programs()).jit(
+            _score_batch, models, out_shardings=devices.replicated, compiler_options=options_for_run(models)
+        )
 
     def values(self, weights: Weights, sources: Sequence[Any]) -> list[Values]:
         """For each model, what `Task.score` gives for each example of its fold's source."""

@@ -11,6 +11,7 @@ import pytest
 import energy_models as em
 from energy_models.runs import comparison_figures
 from energy_models.training.devices import Devices
+from energy_models.training.effort import options_for_run
 from energy_models.training.lifting import LiftedOptimizer
 from energy_models.training.loop import Trainer
 from energy_models.training.models import Models
@@ -115,3 +116,8 @@ def test_an_optimiser_with_its_numbers_as_arguments_gives_the_same_updates(optim
         return jax.lax.scan(step, optimizer.init(params), jnp.arange(1.0, 5))[1]
 
     assert_close(jax.jit(lambda it: updates(lifted.with_numbers(it)))(lifted.numbers), updates(optimizer), 1e-6)
+
+
+@pytest.mark.parametrize(("steps", "batch_size", "optimised"), [(20, 8, False), (1000, 8, True), (20, 10**5, True)])
+def test_only_a_brief_run_goes_without_the_compilers_optimisations(steps, batch_size, optimised):
+    assert (options_for_run(Models(Line(steps=steps, batch_size=batch_size), FACTS, 1)) is None) == optimised

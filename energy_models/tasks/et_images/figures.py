@@ -18,7 +18,7 @@ from energy_models.plot.style import captioned
 from energy_models.tasks.et_images.pictures import Completer, hidden_pixels, predict
 from energy_models.tasks.images import is_picture
 from energy_models.tasks.panels import total_and_terms
-from energy_models.training.devices import options_for_one_call
+from energy_models.training.effort import options_for_one_call
 
 Images = Float[np.ndarray, "B H W C"]
 
