@@ -63,6 +63,7 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/retrieval.py
 	$(BIN)/python benchmarks/graphs.py
 	$(BIN)/python benchmarks/callbacks.py
+	$(BIN)/python benchmarks/run_overhead.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.12")'
