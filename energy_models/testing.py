@@ -229,7 +229,7 @@ def assert_bounded_below(
         points = jax.vmap(jax.vmap(lambda x: problem.at(unflatten(x), gradient=False)))(states)
         return directions, points.energy, jax.vmap(jax.vmap(lambda x: problem.resolution(unflatten(x))))(states)
 
-    noise = jax.random.normal(jax.random.key(seed), (starts, flat.size), flat.dtype)
+    noise = jax.random.normal(jax.random.key(seed), (starts, flat.size), widen(flat).dtype).astype(flat.dtype)
     directions, energies, rounding = (np.concatenate(a, dtype=float) for a in jax.jit(jax.vmap(rays))(noise))
     with np.errstate(invalid="ignore"):
         falls = -np.diff(energies)[:, -3:]

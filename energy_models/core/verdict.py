@@ -24,6 +24,8 @@ from energy_models.core.status import Status
 _NEWTON_ITERATIONS, _NEWTON_RESIDUAL = 256, 1e-4
 _PROMISED_FALL = 16
 """In units of the rounding noise."""
+_LEAST_MOVE = 256
+"""In units in the last place of the state. Where the least energy is 0, even a few of them change it severalfold."""
 _LARGEST_CONDITION = 3e4
 """Beyond this, a long Newton step may be only the noise of the gradient along a level direction."""
 _PROBES = tuple(2.0**-power for power in range(3, 9))
@@ -95,7 +97,8 @@ def _stopped_short(problem: Problem, x: PyTree, wanted: Bool[Array, "*groups"]) 
     unit = jnp.maximum(examples.largest(x), 1)
     length = jnp.where(stiffness > 0, jnp.minimum(steepest / stiffness, unit), unit)
     noise = (steepest * length * square / 2 / _PROMISED_FALL).astype(dtype)
-    noise = jnp.where(wanted & (noise > least_resolution(point.magnitude)), noise, 0)
+    is_long = length > _LEAST_MOVE * float(jnp.finfo(dtype).eps) * examples.largest(x)
+    noise = jnp.where(wanted & is_long & (noise > least_resolution(point.magnitude)), noise, 0)
     promises_more = noise > problem.resolution(x, noise)
 
     newton = examples.scale(-steepest, solution.x)

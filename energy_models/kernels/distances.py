@@ -60,8 +60,8 @@ class Store:
 
         if self.shards == 1:
             return jax.tree.map(lambda result: result[None], one(self.patterns, self.mask, 0))
-        split = jax.tree.map(lambda rows: rows.reshape(self.shards, count, *rows.shape[1:]), (self.patterns, self.mask))
-        return jax.vmap(one)(*split, count * jnp.arange(self.shards, dtype=jnp.int32))
+        patterns, mask = jax.tree.map(lambda a: a.reshape(self.shards, count, *a.shape[1:]), (self.patterns, self.mask))
+        return jax.vmap(one)(patterns, mask, count * jnp.arange(self.shards, dtype=jnp.int32))
 
 
 def numbers_per_query(count: int, width: int) -> int:

@@ -65,7 +65,7 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
     if all(isinstance(tangent, SymbolicZero) for tangent in tangents[1:3]):
         return value, beta * jnp.sum(mean * tangents[0].astype(mean.dtype))
     dense = tuple(jnp.zeros(t.shape, t.dtype) if isinstance(t, SymbolicZero) else t for t in tangents[:3])
-    return value, jax.jvp(lambda *inputs: _read(*inputs, mask)[0], (x, patterns, beta), dense)[1]  # type: ignore[misc]
+    return value, jax.jvp(lambda x, patterns, beta: _read(x, patterns, beta, mask)[0], (x, patterns, beta), dense)[1]
 
 
 def _read(x: Array, patterns: Patterns, beta: Array, mask: Mask) -> tuple[Array, Float[Array, " D"]]:

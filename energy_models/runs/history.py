@@ -89,13 +89,17 @@ class History:
         if data.digest == self.manifest.digest:
             # Comparing the held-out parts is quick, and keeps a duplicate that the run itself held out.
             safe = self._stored("held_out", facts) or _of_folds(self.task, self.folds(data), _held_out)
-            if all(np.isin(*pair).all() for pair in _in_turn(_of_folds(task, folds, _held_out), safe)):
+            if all(np.isin(*pair, kind="sort").all() for pair in _in_turn(_of_folds(task, folds, _held_out), safe)):
                 return None
             seen = [np.setdiff1d(*pair) for pair in zip(self.trained_on(facts, data), safe, strict=True)]
         seen = seen or self.trained_on(facts)
         if len({id(fold.test) for fold in folds}) == 1:  # seeds share their test data, and keep sharing it
             seen = [_union(seen[: len(folds)])]
-        return seen if any(np.isin(*pair).any() for pair in _in_turn(_of_folds(task, folds, _held_out), seen)) else None
+        return (
+            seen
+            if any(np.isin(*pair, kind="sort").any() for pair in _in_turn(_of_folds(task, folds, _held_out), seen))
+            else None
+        )
 
     def trained_on(self, facts: Facts, own_data: Dataset | None = None, descendants: Sequence[Any] = ()) -> ByFold:
         """The fingerprints of what the run, and those that it started from, trained on, as read for these facts."""

@@ -55,4 +55,4 @@ def passage_hashes(symbols: Int[np.ndarray, " N"]) -> UInt64[np.ndarray, " passa
 
 def among(fingerprints: Fingerprints, known: Known) -> Bool[np.ndarray, " examples"]:
     """Which examples have a known hash."""
-    return np.asarray(np.isin(fingerprints, known).any(-1))
+    return np.asarray(np.isin(fingerprints, known, kind="sort").any(-1))  # NumPy 2.0's table overflows on 64 bits

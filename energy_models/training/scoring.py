@@ -115,7 +115,7 @@ def descent_verdict(values: Sequence[Values], sources: Sequence[int]) -> dict[st
     return {
         "examples": sum(len(group[0]["rose"]) for group in groups),
         "rose": count("rose"),
-        "non_finite": count("non_finite"),
+        **({"non_finite": non_finite} if (non_finite := count("non_finite")) else {}),
         "worst_rise": float(np.max([one["worst_rise"].max() for one in values])),
         "stalled": count("stalled"),
         "promised": all(one["promised"].all() for one in values),

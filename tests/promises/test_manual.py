@@ -26,7 +26,10 @@ def released(page, folder):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_released_examples_run(page, tmp_path, monkeypatch):
-    test_docs.test_the_examples_run(released(page, tmp_path), tmp_path, monkeypatch)
+    copy, today = released(page, tmp_path), test_docs.ROOT / page
+    if today.exists() and test_docs.code(today).startswith(test_docs.code(copy)):
+        pytest.skip("today's page begins with the same code, which tests/test_docs.py runs")
+    test_docs.test_the_examples_run(copy, tmp_path, monkeypatch)
 
 
 def test_the_released_first_path_runs(tmp_path, monkeypatch, rng):

@@ -17,7 +17,7 @@ def made_up_run(path, settings=None, test=0.05, validation=0.05, digest="same", 
         scores = {"test": {"masked_mse": test}, "validation": {"masked_mse": validation}}
         others = {"baselines": {"mean_image": {"masked_mse": 0.087}}, "parameters": 1234}
         verdict = {"examples": 10, "rose": 0, "worst_rise": 0.0}
-        folder.write_json("energy.json", {"curves": [[math.exp(-task.model.step * step) for step in range(5)]]})
+        folder.write_json("energy.json", {"curves": [[math.exp(-task.model.step_size * step) for step in range(5)]]})
         folder.write_json(
             "results.json", {"task": "et-images", "steps": 3, **scores, **others, "descent": verdict} | results
         )

@@ -22,7 +22,7 @@ from tests.toy import Line, examples, weights
 
 DATA = examples()
 # The validation loss falls until the weights are halfway to the training data's solution, and then rises.
-OVERFITTING = {"train": DATA, "validation": {**DATA, "y": DATA["y"] / 2}, "test": DATA}
+OVERFITTING = {"train": DATA, "validation": {**DATA, "y": DATA["y"] / 2}, "test": examples(seed=1)}
 
 
 @pytest.fixture(autouse=True)

@@ -46,7 +46,8 @@ def test_the_command_writes_the_chosen_weights_of_the_named_fold(tmp_path, monke
     monkeypatch.setattr("energy_models.runs.concluding.write_report", lambda *_, **__: None)
     monkeypatch.setattr("energy_models.tasks.running.available_task", lambda _: Selecting())
     task, file = Selecting(seeds=2, steps=2, eval_every=1), tmp_path / "model.safetensors"
-    trained = em.fit(task, dict.fromkeys(("train", "validation", "test"), examples(8)), out=tmp_path / "run")
+    splits = {name: examples(8, seed) for seed, name in enumerate(("train", "validation", "test"))}
+    trained = em.fit(task, splits, out=tmp_path / "run")
     printed = json.loads(run("export", trained.path, "--out", file, "--fold", 2))
     assert printed.items() >= {"scored_step": 1, "fold": 2, "folds": 2}.items()
     np.testing.assert_array_equal(safetensors.numpy.load_file(file)["kernel"], trained.models[1].kernel[...])

@@ -57,7 +57,6 @@ def test_model_state_is_kept_and_descents_are_checked(tmp_path):
     assert run.results["descent"] == {
         "examples": 6,
         "rose": 0,
-        "non_finite": 0,
         "worst_rise": 0.0,
         "stalled": 0,
         "promised": True,
@@ -134,7 +133,6 @@ def test_a_stalled_descent_is_in_the_verdict_though_nothing_rose(tmp_path):
     assert run.results["descent"] == {
         "examples": 6,
         "rose": 0,
-        "non_finite": 0,
         "worst_rise": 0.0,
         "stalled": 6,
         "promised": True,
@@ -276,7 +274,8 @@ class Selecting(Line):
 
 def test_the_best_weights_are_kept_across_a_resume(tmp_path):
     data = examples()
-    splits = {"train": data, "validation": {**data, "y": -data["y"]}, "test": data}  # training only hurts validation
+    splits = {"train": data, "validation": {**data, "y": -data["y"]}}  # training only hurts validation
+    splits["test"] = examples(seed=1)
     for steps in (4, 8):
         run = em.fit(Selecting(steps=steps, eval_every=2), splits, out=tmp_path / "run", optimizer=optax.sgd(0.1))
     curve = [row["validation_loss"] for row in run.metrics if "validation_loss" in row]

@@ -66,7 +66,7 @@ def test_the_validation_split_is_the_test_and_the_results_say_so(folder, tmp_pat
     assert run.evaluate().items() >= {"test": results["test"], "test_split": "validation"}.items()
 
     manifest = json.loads((tmp_path / "run.json").read_text())  # as the first release wrote it
-    del manifest["facts"]["test_split"]
+    del manifest["facts"]["test_split"], manifest["facts"]["audit"]
     (tmp_path / "run.json").write_text(json.dumps(manifest | {"format": 1}))
     earlier = em.load(tmp_path)
     (fold,) = earlier.folds(open_data(earlier.task, None))
