@@ -197,6 +197,9 @@ class Identity:
         return jax.tree.map(lambda leaf: widen(leaf) ** 2 / 2, x)
 
 
+_RESPONSIVE = (Identity, LayerNorm, Simplex)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class _TracedActivation:
@@ -253,6 +256,11 @@ class Partwise:
         """Whether g may stay as it is while x moves, and respond only further on."""
         return not all(isinstance(part, Identity | LayerNorm) for part in self.parts)
 
+    @property
+    def can_stay_saturated(self) -> bool:
+        """Whether that can last for several steps against a force. On a simplex it cannot, as steps start from g."""
+        return not all(isinstance(part, _RESPONSIVE) for part in self.parts)
+
     def __call__(self, x: PyTree) -> PyTree:
         return self.structure.unflatten([part(layer) for part, layer in zip(self.parts, self._layers(x), strict=True)])
 
@@ -275,12 +283,9 @@ class Partwise:
         """The state from which a step starts: `x`, or on a simplex `g`."""
         return self._under(Simplex, lambda _, g: g, g, otherwise=x)
 
-    def saturating(self, v: PyTree) -> PyTree | None:
-        """`v`, with 0 in the parts in which no unit can stay saturated against a force. None if that is all of them."""
-        responsive = (Identity, LayerNorm, Simplex)
-        if all(isinstance(part, responsive) for part in self.parts):
-            return None
-        return self._under(responsive, lambda _, v: jax.tree.map(jnp.zeros_like, v), v, otherwise=v)
+    def saturating(self, v: PyTree) -> PyTree:
+        """`v`, with 0 in the parts in which no unit can stay saturated against a force."""
+        return self._under(_RESPONSIVE, lambda _, v: jax.tree.map(jnp.zeros_like, v), v, otherwise=v)
 
     def rescale(self, x: PyTree, like: PyTree) -> PyTree:
         """`x`, with the tokens under a layer norm at the mean and spread of those of `like`."""

@@ -97,7 +97,9 @@ def _is_isolated(problem: Problem, x: PyTree, wanted: Flags) -> tuple[Flags, Flo
     random = problem.free(x, irregular(x))
     sides = jax.tree.map(lambda *leaves: jnp.stack(leaves), *varying_as(wanted, (random, force)))
     found = jax.lax.map(
-        lambda b: solve(examples, matvec, examples.select(wanted, b, zeros), precision, symmetric=not problem.decay),
+        lambda b: solve(
+            examples, matvec, examples.select(wanted, b, zeros), precision, symmetric=not problem.decay, definite=True
+        ),
         sides,
     )
     softest, newton = (jax.tree.map(lambda stack, i=i: stack[i], found.x) for i in range(2))

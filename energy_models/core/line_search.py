@@ -242,7 +242,7 @@ def line_search(
     moves, crossing = search.found if looks_far else search.found & ~done, no
     if looks_far:  # the energy alone would accept its own noise
         moves &= search.trusted | (search.reached.energy < point.energy - least_resolution(point.magnitude))
-    if problem.activation.can_saturate and not problem.decay:
+    if problem.activation.can_stay_saturated and not problem.decay:
         crossing = _leaves_saturation(problem, point, search.reached, searching & ~moves)
         moves |= crossing
     status = jnp.where(moves, Status.STEP_LIMIT, jnp.where(usable, Status.CONVERGED, Status.STALLED))

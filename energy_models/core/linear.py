@@ -37,7 +37,15 @@ class Iterate(NamedTuple):
     active: Bool[Array, "*groups"]
 
 
-def solve(examples: Examples, matvec: Linear, b: PyTree, precision: Float[Array, ""], *, symmetric: bool) -> Solution:
+def solve(
+    examples: Examples,
+    matvec: Linear,
+    b: PyTree,
+    precision: Float[Array, ""],
+    *,
+    symmetric: bool,
+    definite: bool = False,
+) -> Solution:
     """By conjugate gradients if A is symmetric, and else by restarted GMRES.
 
     Each example's b is scaled to 1 first, so the solution is linear in it at any size. The system counts as solved
@@ -47,7 +55,7 @@ def solve(examples: Examples, matvec: Linear, b: PyTree, precision: Float[Array,
     length = jnp.sqrt(examples.inner(b, b))
     target = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(b)) ** 0.75 * length
     if symmetric:
-        found = conjugate_gradients(examples, matvec, b, length > 0, target, _MAX_PRODUCTS)
+        found = conjugate_gradients(examples, matvec, b, length > 0, target, _MAX_PRODUCTS, definite=definite)
         residual = examples.add(b, -1, matvec(found.x))
         x, error, positive = found.x, jnp.sqrt(examples.inner(residual, residual)), found.positive
     else:
@@ -56,15 +64,22 @@ def solve(examples: Examples, matvec: Linear, b: PyTree, precision: Float[Array,
 
 
 def conjugate_gradients(
-    examples: Examples, matvec: Linear, b: PyTree, wanted: Bool[Array, "*groups"], target: Any, iterations: int
+    examples: Examples,
+    matvec: Linear,
+    b: PyTree,
+    wanted: Bool[Array, "*groups"],
+    target: Any,
+    iterations: Any,
+    *,
+    definite: bool,
 ) -> Iterate:
-    """The first iterate with ‖b − A x‖ ≤ target, or the last."""
+    """The first iterate with ‖b − A x‖ ≤ target, or the last. If A must be `definite`, any other curvature ends it."""
 
     def iterate(now: Iterate, count: Array) -> Iterate:
         image = matvec(now.direction)
         curvature = examples.inner(now.direction, image)
         size = now.square / curvature
-        active = now.active & jnp.isfinite(size) & jnp.isfinite(curvature)
+        active = now.active & jnp.isfinite(size) & jnp.isfinite(curvature) & ((curvature > 0) | (not definite))
         moved = examples.add(now.x, size, now.direction), examples.add(now.residual, -size, image)
         x, residual = examples.select(active, moved, (now.x, now.residual))
         square = examples.inner(residual, residual)

@@ -197,9 +197,9 @@ class Problem:
 
         It is large for a unit that is being pushed out of saturation, though its g is not moving yet.
         """
-        examples, gradient = self.examples, self.activation.saturating(point.gradient)
-        if gradient is None:
+        if not self.activation.can_stay_saturated:
             return self.zeros()
+        examples, gradient = self.examples, self.activation.saturating(point.gradient)
         direction, strongest = examples.normalised(gradient)
         eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(point.x))
 

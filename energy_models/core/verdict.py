@@ -21,7 +21,7 @@ from energy_models.core.rises import Rises, least_resolution
 from energy_models.core.small_programs import as_one_kernel
 from energy_models.core.status import Status
 
-_NEWTON_ITERATIONS, _NEWTON_RESIDUAL = 256, 1e-4
+_NEWTON_ITERATIONS, _NEWTON_RESIDUAL = (16, 256), 1e-4
 _PROMISED_FALL = 16
 """In units of the rounding noise."""
 _LEAST_MOVE = 256
@@ -52,7 +52,7 @@ def concluded(problem: Problem, run: Descent, doubts: Doubts) -> Descent:
     """The run with its final `resolution` and `status`."""
     inputs = (problem, doubts.rises, doubts.magnitude)
     resolution = _if_needed(doubts.rose, _measured, run.resolution, *inputs)
-    status = _if_needed(doubts.gave_up, _verified, run.status, problem, run.state)
+    status = _if_needed(doubts.gave_up, _verified, run.status, problem, run.state, run.steps_taken)
     return dataclasses.replace(run, resolution=resolution, status=status)
 
 
@@ -71,12 +71,16 @@ def _measured(least: Array, problem: Problem, rises: Rises, magnitude: Array) ->
 
 
 @shared
-def _verified(status: Int[Array, "*groups"], problem: Problem, x: PyTree) -> Int[Array, "*groups"]:
+def _verified(status: Int[Array, "*groups"], problem: Problem, x: PyTree, steps: Array) -> Int[Array, "*groups"]:
     gave_up = status == Status.CONVERGED
-    return jnp.where(gave_up & as_one_kernel(_stopped_short, problem, x, gave_up), Status.STALLED, status)
+    # Conjugate gradients need fewer iterations than any descent, so this bound keeps the check the cheaper of the two.
+    iterations = jnp.clip(steps // 2, *_NEWTON_ITERATIONS)
+    return jnp.where(gave_up & as_one_kernel(_stopped_short, problem, x, gave_up, iterations), Status.STALLED, status)
 
 
-def _stopped_short(problem: Problem, x: PyTree, wanted: Bool[Array, "*groups"]) -> Bool[Array, "*groups"]:
+def _stopped_short(
+    problem: Problem, x: PyTree, wanted: Bool[Array, "*groups"], iterations: Array
+) -> Bool[Array, "*groups"]:
     """Whether there is evidence that `x` is no smooth minimum. Any of three will do:
 
     - The gradient and its curvature promise a fall far above the rounding noise, which no step delivered. So the
@@ -90,7 +94,7 @@ def _stopped_short(problem: Problem, x: PyTree, wanted: Bool[Array, "*groups"]) 
     downhill, steepest = examples.normalised(slope)
     curvature = _curvature(problem, x, slope)
     solution = conjugate_gradients(
-        examples, curvature, downhill, wanted, _NEWTON_RESIDUAL * examples.norm(downhill), _NEWTON_ITERATIONS
+        examples, curvature, downhill, wanted, _NEWTON_RESIDUAL * examples.norm(downhill), iterations, definite=True
     )
     square, stiffness = examples.inner(downhill, downhill), solution.first_curvature
 
