@@ -212,13 +212,19 @@ def _delimited(text: str, name: str) -> Table:
     text += "" if text.endswith("\n") else "\n"
     # pandas needs the longest row's length, and hides which rows were shorter. So count the delimiters outside quotes.
     opening = rf'(?<![^\n{re.escape(delimiter)}]) *"'
-    bare = re.sub(opening + '(?:[^"]|"")*+"', "", text) if '"' in text else text
+    quoted = opening + '(?:[^"]|"")*+"'
+    bare = re.sub(quoted, "", text) if '"' in text else text
     if '"' in bare and (unclosed := re.search(opening, bare)):
         raise InputError(f"{name}, line {bare.count(chr(10), 0, unclosed.start()) + 1}: a quote is not closed.")
     codes = np.frombuffer(bare.encode(), np.uint8)
     marks, ends = (np.flatnonzero(codes == ord(character)) for character in (delimiter, "\n"))
     lengths, lines = np.diff(np.searchsorted(marks, ends), prepend=0) + 1, np.arange(len(ends)) + 1
     _check_room(name, len(lines), width := int(lengths.max()))
+    if (lengths < width).any():  # pandas can overflow its buffer when it fills short rows itself
+        rows = re.findall(rf"((?:{quoted}|[^\n])*+)\n", text) if '"' in text else text.split("\n")[:-1]
+        text = "".join(
+            f"{row}{delimiter * (width - length)}\n" for row, length in zip(rows, lengths.tolist(), strict=True)
+        )
     as_written: dict[str, Any] = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "index_col": False}
     frame = pd.read_csv(
         io.BytesIO(text.encode()), sep=delimiter, names=range(width), skipinitialspace=True, **as_written

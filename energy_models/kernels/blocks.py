@@ -34,7 +34,7 @@ def sum_blocks(fn: RowFunction, rows: PyTree, size: int) -> Float[Array, ""]:
     blocks = (blocks, (jnp.arange(shape[0] * shape[1]) < count).reshape(shape))
 
     def of_block(block: PyTree) -> Array:
-        return jnp.where(block[1], _tied(fn, block[0]), 0).sum()
+        return _tied(lambda both: jnp.where(both[1], fn(both[0]), 0), block).sum()
 
     return _sum(trace(of_block, jax.tree.map(lambda leaf: leaf[0], blocks))[0], blocks)
 

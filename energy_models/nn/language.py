@@ -83,7 +83,7 @@ def _round(block: ETBlock, x: Float[Array, "N D"], window: Window, options: dict
         every = window.extend(jnp.where(lost[None, :, None], jnp.nan, couplings[name][1].keys(frozen)))
         broken = ~jnp.isfinite(every).all((0, 2))
         keys[name] = jnp.where(broken[None, :, None], 1, every)
-        spoiled |= (window.mask & broken[None]).any(1)
+        spoiled |= window.sees_any(broken)
 
     def energy(g: Float[Array, "N D"]) -> dict[str, Float[Array, " N"]]:
         coupled = {name: part.in_context(heads, g, keys[name], window) for name, (part, heads) in couplings.items()}

@@ -40,6 +40,11 @@ class Window:
         distance = places[:, None] - jnp.arange(len(self.filled))[None]
         return (distance >= (0 if itself else 1)) & (distance < self._size) & self.filled[None]
 
+    def sees_any(self, marked: Bool[Array, " M"]) -> Bool[Array, " N"]:
+        """Which new tokens see a marked place, in memory that is linear in the tokens."""
+        before = jnp.pad(jnp.cumsum(marked & self.filled, dtype=jnp.int32), (1, 0))
+        return before[self.positions + 1] > before[jnp.maximum(self.positions + 1 - self._size, 0)]
+
     def extend(self, new: Float[Array, "H N Y"]) -> Float[Array, "H M Y"]:
         """The new tokens' keys or values, behind the cached ones."""
         whole = new if self._cache is None else jnp.concatenate([self._cache.arrays[len(self._kept)], new], axis=1)

@@ -68,7 +68,7 @@ def test_a_census_finds_the_three_minima_of_muller_brown(rng):
 
 def test_basins_are_counted_apart_from_starts_that_did_not_converge():
     starts = np.array([[-0.5, 1], [0.2, 1], [30, 0], [1.2, -1], [0.1, 1e6]])
-    found = census(known.double_well, starts, steps=60)
+    found = census(known.double_well, starts, steps=60, step=0.1)
     assert (found.labels.tolist(), found.shares.tolist(), found.unconverged) == ([1, 0, -1, 0, -1], [0.4, 0.2], 2)
     np.testing.assert_allclose(found.states, [[1, 0], [-1, 0]], atol=1e-4)
 
@@ -98,7 +98,7 @@ def test_a_sweep_is_one_program_whose_phases_follow_the_stable_step(compilations
     with compilations() as seen:
         over([0.1, 0.2, 0.3])
         found = over([0.01, 0.6, 4.0])
-    assert seen.count("jit(descent)") == 1
+    assert seen.count("jit(call)") == 1
     assert found.phases.tolist() == [["still falling", "converged", "rose"], ["still falling", "rose", "non-finite"]]
     assert found.map(lambda run: run.energy[1])[1, 0] == pytest.approx(2 * 0.96**2)
 

@@ -162,7 +162,7 @@ def test_replay_continues_a_descent_and_is_checkpointed_with_the_run(tmp_path):
             model.replay.set_value(buffer.add((b, x)))
             return model.bias[0] ** 2
 
-    data = {"b": np.tile(B.astype(np.float32), (8, 1))}
+    data = {"b": np.tile(B.astype(np.float32), (8, 1)), "number": np.arange(8)}  # or they would all be copies
     for steps in (2, 5):  # the second call resumes
         run = em.fit(Replaying(steps=steps, batch_size=2), data, out=tmp_path)
     expected = MINIMUM - np.linalg.matrix_power(np.eye(3) - 0.4 * A, 5) @ MINIMUM
