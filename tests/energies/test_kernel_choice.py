@@ -19,7 +19,7 @@ EVERYTHING = Visibility(None, None, None, None)
 
 def descent(implementation, w, x, **options):
     energy = functools.partial(attention, wq=w[0], wk=w[1], beta=0.5, implementation=implementation, **options)
-    return em.descend(energy, x, steps=2, activation=em.LayerNorm())
+    return em.descend(energy, x, steps=2, step=0.1, activation=em.LayerNorm())
 
 
 @pytest.fixture

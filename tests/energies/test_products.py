@@ -25,7 +25,9 @@ def test_its_derivatives_are_those_of_a_product(axes, rng, assert_close, float64
 def training_step(batch, steps, precision=None):
     def loss(memories, x):
         with jax.default_matmul_precision(precision):
-            run = jax.vmap(lambda x: em.descend(em.energies.dense_memory, x, steps=steps, args=(memories,)))(x)
+            run = jax.vmap(lambda x: em.descend(em.energies.dense_memory, x, steps=steps, step=0.1, args=(memories,)))(
+                x
+            )
         return jnp.sum(run.state**2)
 
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((512, 16), (batch, 64, 16))]
