@@ -45,6 +45,7 @@ def trained(tiny_tfds, runs):
     return runs / "<i>x"
 
 
+@pytest.mark.slow
 def test_a_run_folder_its_evaluation_and_its_report(trained, tmp_path):
     results = json.loads((trained / "results.json").read_text())
     assert (results["format"], results["task"], results["steps"]) == (3, "et-images", 4)
@@ -143,6 +144,7 @@ def test_a_mistake_exits_with_2_and_leaves_nothing(arguments, message, tmp_path,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_users_own_task(tmp_path):
     results = json.loads(run("train", "tests.toy:Toy", "--steps", 2, "--noise", 0.5, "--out", tmp_path / "run"))
     assert "noise = 0.5" in (tmp_path / "run/config.toml").read_text()
@@ -185,6 +187,7 @@ def test_help_lists_the_tasks_and_their_settings():
     assert "--model.head-dim" in run("train", "et-images", "--help")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [

@@ -89,6 +89,7 @@ def test_the_most_used_functions_have_examples():
     assert {f"em.{name}" for name in most_used.split()} <= set(WITH_EXAMPLES)
 
 
+@pytest.mark.slow
 def test_every_command_in_the_manual_and_the_results_has_valid_flags(monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("energy_models.training.devices.start_jax", lambda **_: None)

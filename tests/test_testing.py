@@ -17,6 +17,7 @@ def et(g, w):
     }
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(testing.states((5, 8)), testing.weights(ET_WEIGHTS))
 def test_the_energy_transformer_descends(x0, w):
@@ -149,6 +150,7 @@ def test_other_activations_fail(activation, message):
         testing.assert_convex_gradient(activation, jnp.zeros((3, 40)))
 
 
+@pytest.mark.slow
 def test_strategies_give_the_shapes_and_the_awkward_cases():
     strategy = testing.states({"a": (3, 2), "b": ()}, dtype=jnp.bfloat16)
     patient = settings(max_examples=300)

@@ -92,6 +92,7 @@ def test_a_place_that_does_not_exist_is_refused(options, message, images):
         jax.eval_shape(lambda: activations(classifier("vit"), images, **options))
 
 
+@pytest.mark.slow
 def test_a_look_does_not_write_a_workspace():
     rngs = nnx.Rngs(0)
     body = em.nn.Transformer(

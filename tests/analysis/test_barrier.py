@@ -53,6 +53,7 @@ def test_a_modern_hopfield_net():
     assert (found.converged, found.forward) == pytest.approx((True, answers["barrier"]), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_with_decay_the_path_goes_round_a_summit():
     # Two independent units: the straight line flips both at once, over twice the barrier.
     m = optimize.brentq(lambda m: m - np.tanh(2 * m), 0.1, 1)

@@ -20,6 +20,7 @@ def test_a_cubic_memory_holds_as_many_as_its_law_says():
     np.testing.assert_allclose(curve.exact.mean(1), [1.0, 0.87, 0.2, 0.0], atol=0.08)
 
 
+@pytest.mark.slow
 def test_basins_end_before_half_the_bits_and_are_drawn():
     curve = em.analysis.basin_curve(64, 20, [0.1, 0.5], starts=20, beta=1.0, steps=3)
     assert (curve.exact[0] == 1).all()

@@ -144,6 +144,7 @@ def test_layers_with_clamped_and_saturated_units(rng):
     assert (*ends(only_decay), only_decay.stable_step) == pytest.approx((1, 1, 2))
 
 
+@pytest.mark.slow
 def test_layer_norm_against_a_dense_hessian_and_the_growth_in_one_step(float64, rng):
     wq, wk = rng.normal(size=(2, 5, 3))
     norm = em.LayerNorm(1.3, rng.normal(size=5) / 4, eps=1e-12)

@@ -66,6 +66,7 @@ def case(request, reference, float64):
     return r, weights, at
 
 
+@pytest.mark.slow
 def test_the_released_losses_and_their_gradients(case, assert_close):
     r, weights, at = case
 
@@ -92,6 +93,7 @@ def test_the_released_losses_and_their_gradients(case, assert_close):
     assert np.array_equal(patch_foreground(r["pixel_mask"][..., None], 4), r["patch_foreground"])
 
 
+@pytest.mark.slow
 def test_the_rules_and_the_papers_equations(case, assert_close):
     r, weights, at = case
 
@@ -114,6 +116,7 @@ def test_the_rules_and_the_papers_equations(case, assert_close):
         assert np.array_equal(class_rules(given, r["rule_labels"], 3, form, threshold), r[name])
 
 
+@pytest.mark.slow
 def test_the_coherent_penalty_is_per_image_over_all_tokens_and_outside_the_rule(case, assert_close):
     r, weights, at = case
     rules, u = r["rule_grad"][r["labels"]] > 0, r["preact"]

@@ -68,6 +68,7 @@ def test_shares_of_two_pairs_and_a_class_token():
     assert {name: 4 * share.item() for name, share in shares.items()} == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("feature", "own", "other"), [("shape", SHAPE, COLOUR), ("colour", COLOUR, SHAPE)])
 def test_alignment_search_finds_the_subspace(model, scenes, feature, own, other):
     found = em.analysis.alignment(model, scenes, 1, feature, pairs=400, learning_rate=0.01)
@@ -80,10 +81,12 @@ def test_alignment_search_finds_the_subspace(model, scenes, feature, own, other)
     assert novel["added"]["accuracy"] > 0.9  # this comparison is a distance, and needs no real feature
 
 
+@pytest.mark.slow
 def test_alignment_search_fails_once_the_objects_are_compared(model, scenes):
     assert em.analysis.alignment(model, scenes, 2, "shape", pairs=400, epochs=2).swaps["donor"]["accuracy"] < 0.05
 
 
+@pytest.mark.slow
 def test_the_probe_finds_the_relation_and_its_direction_flips_the_answer(model, scenes):
     before, after = (em.analysis.relation_probe(model, scenes, layer, examples=800, strength=2.0) for layer in (1, 2))
     assert before.accuracy < 0.6 < 0.95 < after.accuracy

@@ -73,6 +73,7 @@ def test_basins_are_counted_apart_from_starts_that_did_not_converge():
     np.testing.assert_allclose(found.states, [[1, 0], [-1, 0]], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_census_compares_activations_not_states():
     starts = np.array([[1, 0, -2], [20, 9, -1], [-2, 1, 1]], np.float32)
     options = {"steps": 50, "step": em.Backtracking(), "activation": em.LayerNorm()}

@@ -43,6 +43,7 @@ def test_never_rises_on_the_energy_transformer_and_trains(w, x0, first):
     assert run.energy[-1] < run.energy[0] or not np.ptp(x0, axis=1).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NON_CONVEX)
 def test_never_rises_on_non_convex_energies(name):
     @jax.jit
@@ -80,6 +81,7 @@ def test_doubles_after_a_success_up_to_the_cap():
     assert run.step_sizes.tolist() == [1, 2, 4, 5, 5]
 
 
+@pytest.mark.slow
 def test_a_long_run_under_layer_norm_does_not_overflow(reference):
     r = reference("et_block")
     w = {"wq": r["wq"], "wk": r["wk"], "memories": r["xi"]}

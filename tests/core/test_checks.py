@@ -27,6 +27,7 @@ def test_catches_an_overshoot():
     np.testing.assert_allclose(verdict.worst_rise, 0.711295, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_error_names_example_step_term_size_and_remedy():
     runs = jax.vmap(overshoot)(jnp.array([0.1, 1.0, 1.0]))
     with pytest.raises(
@@ -139,6 +140,7 @@ def test_bfloat16_compute_does_not_hide_a_real_rise():
     assert em.check_monotone(run).first_rise == 0
 
 
+@pytest.mark.slow
 def test_no_false_alarm_when_a_scalar_energy_is_a_difference():
     def energy(g):
         return g @ g - 2 * g.sum() + 3.0  # ‖g − 1‖², written out
@@ -161,6 +163,7 @@ def test_an_energy_that_is_nan_from_the_start_blames_its_own_term_and_no_step():
         em.assert_monotone(run)
 
 
+@pytest.mark.slow
 def test_a_norm_at_0_is_named():
     def energy(g):
         return em.energies.pairwise(lambda q, k: jnp.linalg.norm(q - k), 1.3 * g, 1.3 * g)

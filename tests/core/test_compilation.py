@@ -85,6 +85,7 @@ def test_weights_inside_a_nested_jit_are_not_stale(convert):
         assert minimum(jax.jit(lambda g, c=centre: jnp.sum((g - c) ** 2) / 2)) == [value, value]
 
 
+@pytest.mark.slow
 def test_weights_inside_a_custom_derivative_are_not_stale():
     def energy_with(scale):
         cube = jax.custom_jvp(lambda g: scale * g**3)
@@ -123,6 +124,7 @@ def test_a_descent_runs_at_the_matmul_precision_in_force():
     assert "HIGHEST" not in program()
 
 
+@pytest.mark.slow
 def test_training_stores_states_and_not_the_insides_of_steps():
     def bytes_used(steps, recompute):
         def loss(memories, x):
@@ -202,6 +204,7 @@ def test_a_number_in_a_custom_derivative_is_not_stale(function):
         assert em.descend(custom, 1.0, steps=1, step=0.25).state == 1 - factor / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4,), (1024,), (32, 32), (2, 512), (512, 2)], ids=str)
 def test_a_small_descent_is_one_kernel_and_gives_what_separate_kernels_do(shape, monkeypatch, rng):
     def program(x, product=False):
@@ -220,6 +223,7 @@ def test_a_small_descent_is_one_kernel_and_gives_what_separate_kernels_do(shape,
     chex.assert_trees_all_close(small.compile()(x), separate.compile()(x), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_state_of_many_arrays_gives_what_one_array_does():
     def descend(x, clamp, ravel):
         options = {"steps": 5, "step": em.Accelerated(0.1), "clamp": clamp, "record": em.Record(ravel)}

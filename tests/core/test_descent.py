@@ -133,6 +133,7 @@ def test_an_example_does_not_depend_on_its_batch(step):
         jax.tree.map(lambda a, b, i=index: np.testing.assert_allclose(a[i], b, atol=1e-6), together, descend(start))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"recompute": False}, {"tol": 1e-1}])
 def test_derivatives_in_weights_start_and_step(options, float64):
     def final(weights, x0, step):

@@ -13,6 +13,7 @@ def both_gradients(loss, inputs):
     return [jax.jit(jax.grad(lambda p, i=implicit: loss(p, implicit=i)))(inputs) for implicit in (True, False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"separation": "sparsemax"}, {"clamp": np.arange(6) < 2}], ids=str)
 def test_equals_the_unrolled_gradient_on_a_hopfield_memory(rng, assert_close, options):
     inputs = {"patterns": rng.normal(size=(5, 6)), "queries": rng.normal(size=(3, 6)), "beta": 0.4}

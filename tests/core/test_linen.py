@@ -46,6 +46,7 @@ def test_a_layer_first_called_in_the_energy_gets_advice(model):
         jax.eval_shape(model.init, jax.random.key(0), X)
 
 
+@pytest.mark.slow
 def test_the_advice_works():
     model = Compact(called_first=True)
     with jax.checking_leaks():

@@ -34,6 +34,7 @@ def convex(g, matrix, minimum, constant, is_quadratic):
     return constant + jnp.sum(jnp.where(is_quadratic, z**2 / 2, 2 * (jax.nn.softplus(z) + jax.nn.softplus(-z))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "steps"), [("backtracking", 4000), ("accelerated", 4000), ("lbfgs", 1500)])
 def test_a_converged_state_is_within_a_thousandth_of_the_minimum(rule, steps):
     problems = convex_problems(120, 1e4)
@@ -49,6 +50,7 @@ def test_a_converged_state_is_within_a_thousandth_of_the_minimum(rule, steps):
     np.testing.assert_allclose(runs.energy[:, -1], jax.vmap(convex)(runs.state, *problems), rtol=4e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["accelerated", "lbfgs"])
 @pytest.mark.parametrize("way", ["descend", "implicit", "at_minimum"])
 def test_the_gradient_at_a_minimum_is_within_a_hundredth(rule, way):
@@ -68,6 +70,7 @@ def test_the_gradient_at_a_minimum_is_within_a_hundredth(rule, way):
     np.testing.assert_allclose(gradient, 1, rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["accelerated", "lbfgs"])
 def test_equilibrium_propagation_is_within_3_percent_at_any_nudge(rule):
     matrices, minima, *rest = convex_problems(12, 10, seed=2)
@@ -82,12 +85,14 @@ def test_equilibrium_propagation_is_within_3_percent_at_any_nudge(rule):
     np.testing.assert_allclose(gradient, 1, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_equilibrium_propagation_reports_a_nudged_descent_that_did_not_converge():
     options = {"nudge": 0.1, "steps": 3, "step": 0.01, "tol": 1e-4}
     _, run = em.losses.equilibrium_propagation(q, jnp.array([1.0, 2.0]), jnp.sum, **options)
     assert (run.steps_taken, run.status) == (0, em.Status.STEP_LIMIT)
 
 
+@pytest.mark.slow
 def test_at_minimum_truncates_only_when_asked_or_far_from_a_minimum():
     def gradients(w):
         def of(**options):
@@ -117,6 +122,7 @@ def test_with_tol_converged_means_that_it_was_met(rule):
     assert status[2] in (CONVERGED, STALLED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step", [0.3, em.Backtracking(), em.Accelerated()], ids=["fixed", "backtracking", "accelerated"]
 )
@@ -142,6 +148,7 @@ def test_a_unit_that_is_pushed_out_of_saturation_goes_on(step, tol):
     assert (runs.status == (em.Status.STEP_LIMIT if step == 0.3 and tol is None else CONVERGED)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_a_search_that_stops_on_a_kink_of_a_lasso_does_not_say_converged(rule, rng):
     matrices, targets = rng.normal(size=(64, 12, 6)), rng.normal(size=(64, 12))
@@ -162,6 +169,7 @@ def test_a_search_that_stops_on_a_kink_of_a_lasso_does_not_say_converged(rule, r
     assert error[converged].max(initial=0) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_stiff_direction_does_not_spoil_the_derivative_along_soft_ones():
     curvature = np.float32([100, 1, 0.05])
 
@@ -179,6 +187,7 @@ def test_a_stiff_direction_does_not_spoil_the_derivative_along_soft_ones():
     np.testing.assert_allclose(forward, backward, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_lbfgs_keeps_clamps_groups_and_the_parts_of_a_pytree_apart():
     scales, clamp = np.float32([[1], [300], [0.01]]), {"a": np.array([False, True]), "b": False}
 
@@ -203,6 +212,7 @@ def test_lbfgs_says_why_it_refuses_an_activation(options):
         em.descend(q, jnp.zeros(2), steps=3, step=em.LBFGS(), **options)
 
 
+@pytest.mark.slow
 def test_the_default_step_never_rises_and_is_the_plain_one_where_that_does_not():
     def descend(stiffness, step):
         def end(centre):

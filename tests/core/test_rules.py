@@ -44,6 +44,7 @@ def test_accelerated_never_rises_whatever_its_first_step(rng):
     np.testing.assert_allclose(descend(x0[5], 10 ** (-12 + 100 / 7)).energy[:6], runs.energy[5, :6], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("energy", "x0"), [(bowl, np.ones(20)), (rosenbrock, np.array([-1.2, 1.0]))])
 def test_accelerated_needs_a_fifth_of_backtrackings_evaluations_in_a_narrow_valley(float64, energy, x0):
     fast, slow = (
@@ -54,6 +55,7 @@ def test_accelerated_needs_a_fifth_of_backtrackings_evaluations_in_a_narrow_vall
     assert 5 * fast.evaluations.sum() < slow.evaluations.sum()
 
 
+@pytest.mark.slow
 def test_accelerated_tells_a_wrong_gradient_from_rest():
     def lying(g):
         return 2 * jax.lax.stop_gradient(jnp.sum(g**2)) - jnp.sum(g**2)
@@ -62,6 +64,7 @@ def test_accelerated_tells_a_wrong_gradient_from_rest():
     assert em.descend(bowl, jnp.zeros(20), steps=5, step=em.Accelerated()).status == em.Status.CONVERGED
 
 
+@pytest.mark.slow
 def test_accelerated_keeps_clamps_and_groups_apart():
     x0, clamp = jnp.array([[1.0, 2.0], [3.0, -1.0], [0.5, 0.5]]), jnp.array([False, True])
     scales = jnp.array([1.0, 30.0, 0.1])
@@ -78,6 +81,7 @@ def test_accelerated_keeps_clamps_and_groups_apart():
     assert packed.status[2] == em.Status.CONVERGED
 
 
+@pytest.mark.slow
 def test_training_differentiates_through_accelerated(float64):
     def end(centre):
         return em.descend(lambda g: bowl(g - centre), jnp.ones(20), steps=6, step=em.Accelerated(0.01)).state.sum()
@@ -158,6 +162,7 @@ def test_bad_settings_are_named():
         em.descend(bowl, jnp.ones(20), steps=1, step=optax.adam)
 
 
+@pytest.mark.slow
 def test_langevin_is_unbiased_in_bfloat16():
     x0, rule = jnp.zeros(20_000, jnp.bfloat16), em.Langevin(0.01)
     run = em.descend(lambda g: jnp.sum(g**2) / 2, x0, steps=400, step=rule, key=jax.random.key(0))

@@ -43,6 +43,7 @@ def adjusted():
     return chains(em.AdjustedLangevin(STEP))
 
 
+@pytest.mark.slow
 def test_the_adjusted_rule_finds_the_weights_and_the_variance(adjusted, true_variance):
     samples, _, promised, evaluations = adjusted
     weights, variance = weights_and_variance(samples)

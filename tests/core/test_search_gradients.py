@@ -104,6 +104,7 @@ def test_under_layer_norm_a_converged_search_has_the_gradient_of_its_minimum(rul
     np.testing.assert_allclose(inside, slope - np.sum(shares * slope), atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_converged_search_has_second_derivatives():
     def end(k):  # rests at 1/k
         return em.descend(lambda g: k * g**2 / 2 - g, 0.0, steps=50, step=em.Backtracking()).state

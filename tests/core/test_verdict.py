@@ -144,6 +144,7 @@ def test_wrapping_does_not_change_the_verdict(rule):
         assert (runs.status == em.Status.CONVERGED).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_packing_does_not_change_the_verdict(rule):
     scales = jnp.array([1.0, 1e-12, 1.0, 4.0] if rule == "fixed" else [1e-20, 1e-9, 1e9, 1e20])
@@ -210,6 +211,7 @@ def test_a_small_rise_is_not_hidden_by_larger_noise_before_it():
     assert em.check_monotone(em.descend(lambda g: (g + g) ** 2 / 3, 1e3, steps=3, step=0.0, edit=edit)).first_rise == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [em.Backtracking(), em.Accelerated()], ids=["backtracking", "accelerated"])
 def test_converged_is_only_said_at_a_minimum(rule):
     turn = jnp.array([[0.6, 0.8], [-0.8, 0.6]])

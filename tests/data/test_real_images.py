@@ -48,6 +48,7 @@ def test_every_pet_photo_decodes(opened):
         assert np.bincount(labels).tolist() == [per_class] * 3
 
 
+@pytest.mark.slow
 def test_the_two_copies_of_cifar_agree(opened):
     binary = everything(opened("cifar-10-binary-subset.tar.gz").splits["test"])
     counts = np.bincount(binary["label"])

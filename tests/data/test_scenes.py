@@ -76,6 +76,7 @@ def test_the_shapes_differ(side):
     assert len(np.unique(shape_masks(side), axis=0)) == 20
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(layouts(), st.sampled_from(FEATURES), st.integers(0, 99))
 def test_a_counterfactual_label_is_that_of_the_edited_scene(layout, feature, seed):

@@ -17,6 +17,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux's memory accounting")
 @pytest.mark.parametrize("name", ["a.npy", "a.npz", "data_batch_1.bin"])
 def test_ten_times_the_images_take_little_more_memory(tmp_path, name):

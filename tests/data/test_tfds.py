@@ -29,6 +29,7 @@ def test_prepared_data(tiny_tfds, tiny_tfds_dir):
     assert open_images(f"{tiny_tfds}:1.*.*", size=4, channels=1).splits["test"][0]["image"].shape == (4, 4, 1)
 
 
+@pytest.mark.slow
 def test_reading_needs_no_tensorflow_jax_or_network(tiny_tfds):
     program = f"""
 import sys

@@ -143,6 +143,7 @@ def test_batched_training_and_its_own_derivative(implementation, twice, rng, ass
     assert_close(derivatives(implementation), derivatives("reference"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per", [None, "token"])
 def test_training_on_a_long_sequence_keeps_no_square_array(per):
     tokens = 32768

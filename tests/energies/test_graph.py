@@ -91,6 +91,7 @@ def test_weights_mixing_and_bias_are_differentiable_twice_under_vmap(rng, float6
     )
 
 
+@pytest.mark.slow
 def test_padding_adds_nothing_whatever_it_holds(rng):
     g, *rest = weights_of(rng)
     ends = rng.integers(0, 6, (2, 12))
@@ -114,6 +115,7 @@ def test_an_edge_to_a_missing_node_is_refused_or_under_jit_gives_nan(rng):
         em.energies.graph_attention(*inputs, [0.0], [1.0])
 
 
+@pytest.mark.slow
 def test_training_holds_no_feature_vector_for_each_edge():
     nodes, count, width = 1000, 200_000, 256
 

@@ -45,6 +45,7 @@ def test_the_fused_kernel_refuses_float64(float64):
         jax.eval_shape(functools.partial(descent, "fused"), np.ones((2, 1, 2, 2)), np.ones((3, 2)))
 
 
+@pytest.mark.slow
 def test_a_descent_calls_cudnn_and_its_training_does_not(monkeypatch):
     monkeypatch.setattr(fused, "_on_nvidia", lambda: True)
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)

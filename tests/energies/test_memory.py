@@ -19,6 +19,7 @@ MEMORIES = {
 }
 
 
+@pytest.mark.slow
 def test_the_authors_values(reference, assert_close, float64):
     r = reference("et_block")
     assert_close(dense_memory(r["g0"], r["xi"]), r["e_hopfield"])
@@ -43,6 +44,7 @@ def test_padding_adds_nothing(name, rng, assert_close):
     assert_close(by_token, np.array([MEMORIES[name](row, memories) for row in g]) * valid, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MEMORIES)
 def test_a_concave_energy_falls_under_any_step(name):
     @jax.jit

@@ -40,6 +40,7 @@ def test_a_lead_of_the_margin_gives_exactly_one_pattern(alpha):
     assert entmax(jnp.array([0, 1 / (alpha - 1), -1]), alpha)[0].tolist() == [0, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [1, 1.25, 1.5, 2, 2.5])
 def test_second_derivatives(alpha, rng, float64):
     options = {"separation": "entmax", "alpha": alpha, "similarity": "distance", "mask": np.arange(7) > 0}
@@ -47,6 +48,7 @@ def test_second_derivatives(alpha, rng, float64):
     check_grads(energy, (rng.normal(size=3), rng.normal(size=(7, 3)), 0.6), order=2, eps=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("similarity", ["dot", "distance"])
 def test_a_store_in_blocks_equals_the_formula_to_second_order(similarity, rng, assert_close, float64):
     inputs = (rng.normal(size=4), rng.normal(size=(4500, 4)), 1.3)
@@ -67,6 +69,7 @@ def test_a_store_in_blocks_equals_the_formula_to_second_order(similarity, rng, a
     assert_close(jax.jit(lambda: derivatives(ours))(), jax.jit(lambda: derivatives(formula))())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"constant": True}, {"similarity": "distance"}])
 def test_an_energy_near_zero_raises_no_false_alarm(options, rng):
     patterns = rng.normal(size=(20, 64))

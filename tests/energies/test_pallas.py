@@ -28,6 +28,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(pallas, "_fold", fold)
 
 
+@pytest.mark.slow
 def test_the_gpus_form_equals_the_formula(as_on_a_gpu, rng, assert_close, float64):
     tokens = 131  # no other test has this shape, so no trace is shared
     inputs = (rng.normal(size=(tokens, 6)), rng.normal(size=(2, 3, 6, 20)) / 4, rng.normal(size=(tokens, 6)))
@@ -45,6 +46,7 @@ def test_bfloat16_accumulates_in_float32(rng, assert_close):
     assert_close([array.astype(jnp.float32) for array in found[1:]], list(exact[1:]), 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(("tokens", "dtype", "masked"), [(197, jnp.float32, True), (4100, jnp.bfloat16, False)])
 def test_a_batched_training_step_lowers_without_a_square_array(platform, tokens, dtype, masked):

@@ -34,6 +34,7 @@ def training_step(batch, steps, precision=None):
     return [line for line in jax.jit(jax.grad(loss)).lower(*shapes).as_text().splitlines() if "dot_general" in line]
 
 
+@pytest.mark.slow
 def test_a_product_is_recomputed_only_if_the_whole_batchs_would_take_too_much_room():
     fits = len(training_step(batch=8, steps=8))  # 8 MiB
     assert len(training_step(batch=9, steps=8)) == len(training_step(batch=1, steps=17)) == fits + 1

@@ -79,6 +79,7 @@ def test_bfloat16_needs_no_implicit_promotion(implementation, strict):
     assert jax.eval_shape(jax.grad(lambda g: jax.grad(energy)(g).sum()), g).dtype == jnp.bfloat16
 
 
+@pytest.mark.slow
 def test_the_models_of_a_block_repel_as_it_does(rng, assert_close):
     x, edges = rng.normal(size=(4, 8)).astype(np.float32), np.ones((4, 4)).nonzero()
 
@@ -96,6 +97,7 @@ def test_the_models_of_a_block_repel_as_it_does(rng, assert_close):
     assert_close(attention_energies(True), -attention_energies(False), 1e-6)
 
 
+@pytest.mark.slow
 def test_an_opened_step_is_the_blocks_own(rng, assert_close):
     block = em.nn.ETBlock(8, 2, steps=1, repel=(True, False), relative=True, rngs=nnx.Rngs(0))
     x = rng.normal(size=(1, 4, 8)).astype(np.float32)

@@ -24,6 +24,7 @@ def tree(memory):
     return memory.merge_tree()
 
 
+@pytest.mark.slow
 def test_by_default_every_pattern_is_stable(memory):
     found = memory.attractors()
     assert (found.stable.tolist(), found.merged) == ([0, 1, 3, 4, 5, 6], [])

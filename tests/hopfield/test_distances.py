@@ -34,6 +34,7 @@ def formula(patterns, queries, beta):
     return weights, weights @ np.float64(patterns), -logsumexp(scores, axis=1) / beta
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [200, 4200])
 def test_a_read_and_its_energy_equal_the_formula(count, rng):
     recall = jax.jit(functools.partial(em.retrieve, beta=2.0, steps=4, record=em.Record(), **BY_DISTANCE))

@@ -46,6 +46,7 @@ def assert_recalls_itself(patterns):
     return memory
 
 
+@pytest.mark.slow
 @given(seeds, st.floats(-3, 3), st.sampled_from([0, 1, 1e2, 1e4]), st.booleans())
 def test_each_pattern_recalls_itself_at_any_scale_offset_and_lengths(rng, power, offset, unequal):
     lengths = np.geomspace(1, 100 if unequal else 1, COUNT)[:, None]
@@ -74,6 +75,7 @@ def test_copies_of_one_pattern(patterns):
     np.testing.assert_allclose(memory.recall(patterns).state, patterns[:1].repeat(COUNT, 0), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_store_of_several_blocks(rng):
     patterns = np.float32(rng.normal(size=(2500, 3)) + 2000)
     patterns[2400] = patterns[3]
@@ -82,6 +84,7 @@ def test_a_store_of_several_blocks(rng):
     np.testing.assert_array_equal(memory.recall(patterns[::50]).index, [*range(0, 2400, 50), 3, 2450])
 
 
+@pytest.mark.slow
 @given(seeds)
 def test_any_order_of_adding_and_removing_gives_a_fresh_memory(rng):
     pool = np.float32(rng.normal(size=(COUNT, WIDTH)))
@@ -108,6 +111,7 @@ def test_any_order_of_adding_and_removing_gives_a_fresh_memory(rng):
     np.testing.assert_array_equal(pool[added][found.index], pool[found.value])
 
 
+@pytest.mark.slow
 @given(seeds, st.sampled_from([None, 1e-3, 1.0, 1e3]))
 def test_a_removed_pattern_is_never_recalled(rng, beta):
     patterns, gone = np.float32(rng.normal(size=(COUNT, WIDTH))), rng.permutation(COUNT)[: rng.integers(1, COUNT)]
@@ -119,6 +123,7 @@ def test_a_removed_pattern_is_never_recalled(rng, beta):
     assert len(memory) == COUNT - len(gone)
 
 
+@pytest.mark.slow
 def test_recall_is_retrieval_by_distance_and_lists_a_metastable_states_members(patterns):
     found = memory_of(patterns, 1.0).recall(patterns)
     expected = em.retrieve(patterns, patterns, beta=1.0, steps=100, similarity="distance")
@@ -130,6 +135,7 @@ def test_recall_is_retrieval_by_distance_and_lists_a_metastable_states_members(p
     em.assert_monotone(found.descent)
 
 
+@pytest.mark.slow
 def test_a_completion_ignores_what_the_unknown_entries_hold(patterns, rng):
     patterns[:, 3:] = 100 * patterns[:, 3:] + 2000  # no filler is near these
     known = np.stack([np.arange(WIDTH) < 3, np.arange(WIDTH) > 0])[ALL % 2]
@@ -143,6 +149,7 @@ def test_a_completion_ignores_what_the_unknown_entries_hold(patterns, rng):
     np.testing.assert_array_equal(memory.recall(queries, known=known).state, np.where(known, queries, patterns))
 
 
+@pytest.mark.slow
 def test_a_completion_starts_from_the_read_of_the_known_entries(patterns):
     known = np.arange(WIDTH) < 2
     found = memory_of(patterns, 2.0).recall(patterns[0], known=known, steps=1, record=em.Record())
@@ -150,6 +157,7 @@ def test_a_completion_starts_from_the_read_of_the_known_entries(patterns):
     np.testing.assert_allclose(found.descent.records[0], np.where(known, patterns[0], read), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.uint8, jnp.bfloat16])
 def test_narrow_patterns_are_compared_in_float32(dtype, rng):
     patterns = (200 + rng.integers(0, 50, (COUNT, WIDTH))).astype(dtype)
@@ -166,6 +174,7 @@ class Note(NamedTuple):
     place: np.ndarray
 
 
+@pytest.mark.slow
 def test_values_are_any_pytree_with_text_also_through_jit():
     values = {"label": [3, 4], "note": Note(["1", "naïve $x$"], np.eye(2))}
     memory = Memory([[1, 0], [3, 1]], values).add([0, 5], {"label": 5, "note": Note("01", [7, 8])})
@@ -177,6 +186,7 @@ def test_values_are_any_pytree_with_text_also_through_jit():
     assert found.descent.status[3] == em.Status.NON_FINITE
 
 
+@pytest.mark.slow
 def test_a_thousand_single_additions_compile_at_most_twelve_times(rng, compilations):
     patterns = rng.normal(size=(1000, 7))
     with compilations() as compiled:
@@ -188,6 +198,7 @@ def test_a_thousand_single_additions_compile_at_most_twelve_times(rng, compilati
     assert memory.values[:1000].tolist() == [f"label {number}" for number in range(1000)]
 
 
+@pytest.mark.slow
 def test_recall_needs_no_memory_for_patterns_times_queries():
     shapes = [jax.ShapeDtypeStruct((rows, 8), jnp.float32) for rows in (200_000, 1000)]
     program = jax.jit(lambda patterns, queries: Memory(patterns, beta=1.0).recall(queries)).lower(*shapes).compile()
@@ -239,6 +250,7 @@ def test_a_beta_that_was_given_or_trained_is_kept(patterns):
         assert len(changed) == 2 * COUNT - 1
 
 
+@pytest.mark.slow
 def test_gradients_are_those_of_finite_differences(rng, float64):
     known = np.arange(3) < 2
 
@@ -251,6 +263,7 @@ def test_gradients_are_those_of_finite_differences(rng, float64):
     check_grads(completed, (patterns, 0.8, patterns[0] + 0.01), order=1, modes=["rev"], eps=1e-6)
 
 
+@pytest.mark.slow
 def test_an_optimiser_trains_a_memory_whole(patterns):
     start, optimiser = Memory(patterns[:6], beta=1.0, capacity=8).remove(5), optax.adamw(0.05, weight_decay=0.1)
 

@@ -33,6 +33,7 @@ def assert_is_the_saved_memory(memory):
     assert grown.beta == pytest.approx(2 * np.log(3 * 2**24))
 
 
+@pytest.mark.slow
 def test_a_loaded_memory_goes_on_as_the_saved_one_would(saved):
     assert_is_the_saved_memory(Memory.load(saved))
     assert b"secret" not in saved.read_bytes()
@@ -51,6 +52,7 @@ def test_a_given_beta_and_bfloat16_are_kept_and_an_earlier_memory_is_replaced(sa
     assert list(saved.parent.iterdir()) == [saved]
 
 
+@pytest.mark.slow
 def test_an_empty_memory(saved):
     Memory(PATTERNS[:0]).save(saved)
     assert Memory.load(saved).add(PATTERNS, ["a", "b", "c"]).values[:3].tolist() == ["a", "b", "c"]

@@ -21,6 +21,7 @@ def r(reference, float64):
     return reference("hopfield")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEPARATIONS)
 def test_the_authors_reads_weights_and_energies(name, r, assert_close):
     options = {"beta": r["beta"], "separation": SEPARATIONS[name]}
@@ -36,6 +37,7 @@ def test_the_authors_reads_weights_and_energies(name, r, assert_close):
         assert_close(energy(run.state), r["softmax_energy_step3"])
 
 
+@pytest.mark.slow
 def test_the_authors_variants(r, assert_close):
     store = (r["patterns"], r["queries"])
     weights = pattern_weights(*store, beta=r["beta"], separation="entmax", alpha=r["entmax_alpha"])
@@ -54,6 +56,7 @@ def test_the_authors_gradients(name, r, assert_close):
     assert_close(gradients, (r[f"{name}_grad_patterns"], r[f"{name}_grad_queries"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -74,6 +77,7 @@ def test_steps_below_two_never_rise_and_a_longer_one_is_reported(options):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("normalise", ["l2", "layer"])
 def test_a_full_step_on_a_sphere_never_rises(normalise):
     recall = jax.jit(functools.partial(em.retrieve, steps=30, normalise=normalise))
@@ -113,6 +117,7 @@ def digits():
     return np.loadtxt(str(path), np.float32, delimiter=",")[:, :784] / 127.5 - 1
 
 
+@pytest.mark.slow
 def test_integers_are_fine_and_each_query_has_one_energy():
     run = em.retrieve([[1, 0], [0, 1]], [[1, 0], [0, 1]], beta=8)
     np.testing.assert_allclose(run.state[0], [0.99966, 0.00034], atol=1e-5)
@@ -121,6 +126,7 @@ def test_integers_are_fine_and_each_query_has_one_energy():
     assert em.energies.modern_hopfield([1, 0], EYE, 8) == pytest.approx(run.energy[0, 0])
 
 
+@pytest.mark.slow
 def test_stopping_does_not_depend_on_the_batch():
     recall = functools.partial(em.retrieve, EYE, beta=4, steps=50, tol=0.01)
     alone, beside = recall([[0.501, 0.499]]), recall([[0.501, 0.499], [0.6, 0.4]])
@@ -128,6 +134,7 @@ def test_stopping_does_not_depend_on_the_batch():
     assert beside.steps_taken[0] < beside.steps_taken[1] < 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [5, 5000])
 @pytest.mark.parametrize("separation", [*SEPARATIONS.values(), "epanechnikov"])
 def test_a_query_with_every_pattern_masked(separation, count, rng):

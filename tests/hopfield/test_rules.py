@@ -24,6 +24,7 @@ def test_two_opposed_units_settle_one_at_a_time_and_cycle_together():
     assert (run.state.tolist(), run.status, run.promised) == ([1, 1], em.Status.STEP_LIMIT, False)
 
 
+@pytest.mark.slow
 def test_a_tie_leaves_a_unit_as_it_is():
     patterns = signs(0, 4, 21)
     integers = patterns.T @ patterns - 4 * np.eye(21)
@@ -90,6 +91,7 @@ def test_one_unit_at_a_time_never_rises_and_all_at_once_is_reported(model):
     assert any(reported)
 
 
+@pytest.mark.slow
 def test_exponential_memory_restores_one_of_ten_thousand_in_a_sweep():
     patterns = signs(0, 10_000, 64)
     queries = patterns[:50] * np.where(np.arange(64) < 6, -1, 1)

@@ -46,6 +46,7 @@ def test_the_implicit_gradient_is_the_inverse_hessians(float64, assert_close):
     assert_close(gradient, IMPLICIT, 1e-8)
 
 
+@pytest.mark.slow
 def test_only_the_clamped_part_of_a_start_has_a_gradient(float64, assert_close):
     clamp, x0 = np.array([True, False, False]), np.array([0.7, 5.0, 5.0])
 
@@ -60,6 +61,7 @@ def test_only_the_clamped_part_of_a_start_has_a_gradient(float64, assert_close):
         assert_close(value_and_gradient(loss, x0), value_and_gradient(exact, x0), 1e-7)
 
 
+@pytest.mark.slow
 def test_depths_step_sizes_and_starts_are_drawn_as_stated():
     def draw(key):
         def run(**options):
@@ -79,6 +81,7 @@ def test_depths_step_sizes_and_starts_are_drawn_as_stated():
     assert (noisy.mean(), noisy.std()) == pytest.approx((0.5, 1.5), abs=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("symmetric", "order"), [(True, 2), (False, 1)])
 def test_equilibrium_propagation_approaches_the_implicit_gradient_at_its_order(float64, symmetric, order):
     def loss(b, nudge):

@@ -48,6 +48,7 @@ def test_the_ideal_landscape_of_one_picture_implies_its_noise(sigma):
     np.testing.assert_allclose(found, noise, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_completion_has_its_own_fresh_noise():
     @jax.jit
     def draw(known):

@@ -100,6 +100,7 @@ def test_mistakes(options, message):
         block(**options)(jnp.ones((5, 8)))
 
 
+@pytest.mark.slow
 def test_without_the_key_term_even_small_steps_rise(rng):
     def rises(key_term):
         et = block(memories=0, key_term=key_term, steps=1500, step=0.02)
@@ -132,6 +133,7 @@ def test_an_energy_cannot_hide_in_the_model_that_checks_none():
         em.nn.ImageCompleter((4, 4, 1), 2, em.nn.ETBlock(4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "deviation"),
     [({"attention": "distance"}, 0.3), ({"attention": "student"}, 0.1), ({"repel": True}, 0.03)],
@@ -161,6 +163,7 @@ def test_the_papers_block_and_a_concave_energy_take_the_plain_step():
     assert searches(em.nn.CausalET([block(repel=True)]))
 
 
+@pytest.mark.slow
 def test_a_step_that_is_opened_is_shortened_as_the_blocks_own(rng, assert_close):
     et, x = block(attention="distance", memories=0, steps=1), 0.05 * rng.normal(size=(4, 5, 8)).astype(np.float32)
     run = et.descend(x)

@@ -31,6 +31,7 @@ def outputs(model, graphs):
     return model.decode(runs[-1].state, graphs), jnp.stack([run.energy for run in runs], 1), runs[0].step_sizes
 
 
+@pytest.mark.slow
 def test_the_authors_model(reference, assert_close, float64):
     r, rngs = reference("et_graph"), nnx.Rngs(0)
     blocks = []
@@ -77,6 +78,7 @@ def test_a_graph_is_the_same_alone_padded_or_packed(rng, assert_close, float64, 
     assert (packed[1][3] == 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weighting", "same"), [("none", True), ("1x1", True), ("3x3", False)])
 def test_only_the_authors_weighting_depends_on_the_order_of_the_nodes(rng, weighting, same):
     graph, order = random_graph(rng, 10), rng.permutation(10)
@@ -131,6 +133,7 @@ def test_a_run_needs_few_shapes_and_each_holds_its_graphs(rng):
         pack_graphs([random_graph(rng, 9)], nodes=9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"step": em.Backtracking(0.5)}, {"attention": "distance"}], ids=str)
 def test_a_nan_stays_in_its_own_packed_graph_or_padding(rng, options):
     block = em.nn.GraphBlock(em.nn.ETBlock(8, 2, steps=2, **options, rngs=nnx.Rngs(0)))

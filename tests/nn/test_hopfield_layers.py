@@ -14,6 +14,7 @@ def association(dim=4, heads=2, **options):
     return HopfieldAssociation(dim, heads, rngs=nnx.Rngs(0), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("kind", ["assoc", "pool", "lookup"])
 def test_the_authors_layers(kind, steps, reference, assert_close, float64):
@@ -48,6 +49,7 @@ def test_the_authors_layers(kind, steps, reference, assert_close, float64):
     em.assert_monotone(runs)
 
 
+@pytest.mark.slow
 def test_each_head_uses_only_its_own_beta(rng, assert_close):
     states, stored = rng.normal(size=(3, 4)), rng.normal(size=(5, 4))
     output = association(beta=(0.5, 4), steps=2, **BARE)(states, stored)
@@ -63,6 +65,7 @@ def test_each_state_stops_by_itself():
     assert layer(states, np.eye(2))[0, 0] < 0.51 < 0.97 < layer(states, np.eye(2))[1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

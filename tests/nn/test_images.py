@@ -18,6 +18,7 @@ def load(reference_dir):
     return load
 
 
+@pytest.mark.slow
 def test_the_authors_model_loss_and_gradients(load, reference, assert_close, float64):
     r, model = reference("et_image"), load()
     images, hidden = r["images"].transpose(0, 2, 3, 1), r["mask"] == 1
@@ -54,6 +55,7 @@ def test_the_papers_parameter_count():
     assert sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))) == 4_873_729
 
 
+@pytest.mark.slow
 def test_hiding_none_one_or_all_hides_exactly_those(load, rng):
     model = load()
     hidden = np.stack([np.zeros(12, bool), np.arange(12) == 5, np.ones(12, bool)])
@@ -65,6 +67,7 @@ def test_hiding_none_one_or_all_hides_exactly_those(load, rng):
     np.testing.assert_array_equal(jax.vmap(lambda image: patchify(image, 4))(influence).any(-1), ~hidden)
 
 
+@pytest.mark.slow
 def test_hidden_pixels_may_be_nan_and_an_empty_loss_has_a_gradient(load):
     model, images = load(), jnp.full((1, *SHAPE), jnp.nan)
     hidden = np.ones((1, 12), bool)

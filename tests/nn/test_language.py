@@ -26,6 +26,7 @@ MODELS = {"et": {}, "searching": {"step": em.Backtracking(1.0), "memory": "gelu"
 call = jax.jit(LanguageModel.__call__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_later_symbol_changes_no_earlier_logit(rng, kind):
     model, symbols = model_of(kind, **MODELS[kind]), rng.integers(0, 7, 20)
@@ -72,6 +73,7 @@ def test_each_tokens_energy_falls_in_each_round_under_any_step(rng):
         em.assert_monotone(run)
 
 
+@pytest.mark.slow
 def test_training_differentiates_through_the_frozen_keys(rng, float64):
     body, x = model_of("et").body, rng.normal(size=(3, 8))
     last, direction = jax.jit(lambda x: body.descend(x)[-1].state[2, 0]), np.eye(24)[1].reshape(3, 8)
@@ -80,6 +82,7 @@ def test_training_differentiates_through_the_frozen_keys(rng, float64):
     np.testing.assert_allclose(jax.jit(jax.grad(last))(x)[0, 1], slope, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_context_attention_is_attention_with_its_keys_held(rng, assert_close, float64):
     g, (wq, wk), bias = rng.normal(size=(5, 6)), rng.normal(size=(2, 2, 6, 5)), rng.normal(size=(2, 5, 5))
     options = {"mask": np.tri(5, k=-1, dtype=bool), "bias": bias, "per": "head_token"}
@@ -88,6 +91,7 @@ def test_context_attention_is_attention_with_its_keys_held(rng, assert_close, fl
     assert not np.allclose(held, em.energies.attention(g, wq, wk, 0.4, **options))
 
 
+@pytest.mark.slow
 def test_a_masked_model_sees_both_sides_but_not_the_hidden_symbol():
     rngs = nnx.Rngs(0)
     model = LanguageModel(7, ETBlock(8, 2, steps=2, relative=True, rngs=rngs), window=None, rngs=rngs)
@@ -101,6 +105,7 @@ def test_a_masked_model_sees_both_sides_but_not_the_hidden_symbol():
         LanguageModel(7, model.body, window=4, rngs=rngs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"step": 0.5}, {"step": em.Backtracking(1.0)}, {"attention": "distance", "relative": True}], ids=str
 )

@@ -51,6 +51,7 @@ def test_a_padded_batch_gives_each_examples_own_result_and_a_clean_gradient(kind
     jax.tree.map(np.testing.assert_array_equal, both(layer, np.where(VALID[..., None], x, np.nan)), (gradient, output))
 
 
+@pytest.mark.slow
 def test_a_nan_in_the_padding_does_not_stop_a_search(x, assert_close):
     block = LAYERS["block"](step=em.Backtracking(1.0))
     assert_close(block(np.where(VALID[1, :, None], x[1], np.nan), valid=VALID[1])[:2], block(x[1, :2]), 1e-5)
@@ -104,6 +105,7 @@ def test_dropout_needs_a_key_and_differs_between_examples(kind, x):
     assert not np.allclose(*call(layer, same, key=jax.random.key(0)), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_block_with_dropout_descends_one_energy_whose_sum_keeps_its_mean(x):
     block = LAYERS["block"](dropout=0.5, attention="sigmoid")
     runs = block.descend(np.stack([x[0]] * 1000), key=jax.random.key(0))
@@ -117,6 +119,7 @@ def test_a_block_with_dropout_descends_one_energy_whose_sum_keeps_its_mean(x):
             model(block)
 
 
+@pytest.mark.slow
 def test_a_block_descends_against_key_tokens_with_each_examples_clamp(x, assert_close):
     block, keys, clamp = LAYERS["block"](), x[3], ~VALID[:2, :, None]
     by_hand = em.descend(
@@ -136,6 +139,7 @@ def test_one_read_is_flaxs_attention_under_its_masks(x, rng, assert_close):
         assert_close(call(ours, x, x[::-1], 2 * x, mask=mask), call(theirs, x, x[::-1], 2 * x, mask=mask), 1e-5)
 
 
+@pytest.mark.slow
 def test_in_place_of_flaxs_attention_it_trains_in_bfloat16_and_padding_changes_nothing(rng):
     class Model(nnx.Module):
         def __init__(self, rngs):

@@ -105,6 +105,7 @@ def test_edges_and_the_causal_window_give_what_their_mask_gives(rng, assert_clos
     assert_close(by_mask["pull"], -np.tril(np.logaddexp(0, sharpness * (unit @ unit.T)), -1).sum(1))
 
 
+@pytest.mark.slow
 def test_no_later_symbol_changes_an_earlier_logit_and_the_cache_changes_none(small_blocks, rng, assert_close):
     def build(rngs):
         et = ETBlock(4, 2, memories=0, attention=COSINE, terms={"pull": COSINE}, steps=1, relative=True, rngs=rngs)
@@ -124,6 +125,7 @@ def test_no_later_symbol_changes_an_earlier_logit_and_the_cache_changes_none(sma
     assert_close(np.concatenate(logits), before.logits, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"attention": COSINE}, {"heads": 0, "terms": {"pull": COSINE}}])
 def test_no_graph_changes_anothers_energy(options, rng):
     model = filled(lambda rngs: em.nn.GraphET(3, 2, [GraphBlock(block(**options))], positions=0, rngs=rngs))
@@ -154,6 +156,7 @@ def long_descent(form, attention):
     return jax.jit(jax.grad(loss)).lower(et, x, ends)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "attention"),
     [
@@ -167,6 +170,7 @@ def test_training_at_32768_tokens_takes_under_a_gibibyte(form, attention):
     assert long_descent(form, attention).compile().memory_analysis().temp_size_in_bytes < 2**30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", [COSINE, pytest.param("student", marks=slow)])
 def test_a_step_that_is_opened_up_is_the_blocks_own(attention, rng, assert_close):
     et = block(attention=attention, terms={"pull": COSINE}, relative=True, self_attention=False, key_term=False)

@@ -54,6 +54,7 @@ def test_a_term_that_joins_tokens_is_refused(model, each, fault):
         trace(model, lambda: Term(each))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [causal, on_graph])
 def test_a_term_of_each_token_alone_is_taken(model):
     memories = np.eye(3, 4, dtype=np.float32)

@@ -36,6 +36,7 @@ def authors(reference, float64):
     return layer, r
 
 
+@pytest.mark.slow
 def test_the_authors_write_and_read(authors, assert_close):
     layer, r = authors
     first, after = broadcast(layer, r["tokens"])
@@ -100,6 +101,7 @@ def test_the_papers_sizes(size, count):
     assert sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))) == count
 
 
+@pytest.mark.slow
 def test_a_frozen_model_ignores_its_batch_and_keeps_its_memory(rng):
     rngs, images = nnx.Rngs(0), rng.random((4, 4, 4, 1), np.float32)
     body = Transformer(8, 2, depth=2, workspace=functools.partial(workspace, rngs=rngs), rngs=rngs)
@@ -119,6 +121,7 @@ def test_exactly_k_tokens_are_chosen_when_all_are_blank():
     np.testing.assert_allclose(write.gates, 1 / 3, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1, 8), (1, 2, 8)])
 def test_a_k_above_the_number_of_tokens_is_ordinary_attention(rng, shape):
     tokens = rng.normal(size=shape).astype(np.float32)
@@ -148,6 +151,7 @@ def test_the_reads_energy_never_rises(separation):
     check()
 
 
+@pytest.mark.slow
 def test_the_tasks_gradient_reaches_the_write_only_if_asked(rng):
     tokens = rng.normal(size=(6, 8)).astype(np.float32)
     for asked in (False, True):
@@ -155,6 +159,7 @@ def test_the_tasks_gradient_reaches_the_write_only_if_asked(rng):
         assert np.any(gradient["value"]["kernel"][...]) == asked
 
 
+@pytest.mark.slow
 def test_a_reset_forgets_the_earlier_writes(rng):
     def memory_after(first, **options):
         layer = workspace(**options)

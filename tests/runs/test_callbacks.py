@@ -46,6 +46,7 @@ class Halving(Line):
         return super().loss(model, batch, key), {"descent": runs}
 
 
+@pytest.mark.slow
 def test_a_callback_sees_each_step_and_its_stop_gives_results_and_a_report(tmp_path):
     seen = []
 

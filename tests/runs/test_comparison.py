@@ -29,6 +29,7 @@ def compared(*paths):
     return Comparison.of_folders(paths, available_task)
 
 
+@pytest.mark.slow
 def test_the_files_of_a_sweep(tmp_path):
     frame = em.compare(made_up_sweep(tmp_path / "sweep"), out=(out := tmp_path / "out"))
     table = pd.read_csv(out / "table.csv")

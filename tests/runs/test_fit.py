@@ -51,6 +51,7 @@ def test_trains_with_any_optimiser_and_loads_without_its_data(tmp_path):
         em.fit(Line(steps=150), rows, out=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_model_state_is_kept_and_descents_are_checked(tmp_path):
     run = em.fit(Toy(tensorboard=True), out=tmp_path / "run")
     assert run.model.seen[...] == 12 * 8
@@ -73,6 +74,7 @@ class Overshooting(Line):
         return super().loss(model, batch, key), {"descent": runs}
 
 
+@pytest.mark.slow
 def test_rises_appear_in_the_metrics_the_results_and_the_report(tmp_path):
     run = em.fit(Overshooting(), examples(), out=tmp_path / "run")
     assert all(row["rose"] == 8 and row["worst_rise"] > 0 for row in run.metrics)
@@ -121,6 +123,7 @@ def test_what_would_go_wrong_in_silence_is_refused(tmp_path):
         em.learning_curve(Line(), [8], examples(), out=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_stalled_descent_is_in_the_verdict_though_nothing_rose(tmp_path):
     class Stuck(Line):
         def score(self, model, batch, keys):
@@ -152,6 +155,7 @@ def test_an_energy_that_is_not_finite_has_its_own_count_and_fails_the_score(tmp_
     assert f"NaN or infinite on {results['descent']['non_finite']} of 6" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
     with pytest.raises(TrainingError, match=r"loss is nan at step 8\. The checkpoint of step 4 is kept"):
         em.fit(Toy(break_at=8), out=tmp_path / "run")
@@ -331,6 +335,7 @@ class WithRival(Line):
         return {"other": Line(seed=7)}
 
 
+@pytest.mark.slow
 def test_a_run_and_its_baseline_start_from_the_weights_of_others(finished, tmp_path):
     before = em.fit(WithRival(), examples(), out=tmp_path / "before")
     task = WithRival(seed=1, start_from=str(before.path))

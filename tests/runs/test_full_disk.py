@@ -84,6 +84,7 @@ def unbroken(tmp_path_factory):
     return em.fit(Line(), DATA, out=tmp_path_factory.mktemp("unbroken"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_full_disk_loses_no_checkpoint(fault, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:

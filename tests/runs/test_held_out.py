@@ -30,6 +30,7 @@ def numbers(source):
     return set(take(source, np.arange(len(source)))["number"].tolist())
 
 
+@pytest.mark.slow
 def test_a_chain_of_runs_on_growing_data(tmp_path, monkeypatch):
     kills.make_quick(monkeypatch)
     seen, start = set(), None

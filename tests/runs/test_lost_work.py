@@ -39,6 +39,7 @@ def copy(by_sgd, tmp_path):
     return shutil.copytree(by_sgd.path, tmp_path / "copy[2]")
 
 
+@pytest.mark.slow
 def test_a_path_is_no_pattern_and_checkpoints_that_were_left_unmerged_open(by_sgd, copy):
     assert em.load(by_sgd.path).evaluate(DATA)["test"] == by_sgd.results["test"]
     for manifest in copy.glob("checkpoints/*/*/manifest.ocdbt"):  # as the first release left them
@@ -92,6 +93,7 @@ def test_another_optimiser_or_loss_is_refused(where, copy, monkeypatch):
     assert extend(0.1, 1.005 if where == "on another device" else 1).results  # which rounds in its own way
 
 
+@pytest.mark.slow
 def test_a_loss_that_follows_the_number_of_steps_can_be_extended(tmp_path):
     class Annealed(Line):
         def loss(self, model, batch, key):
@@ -116,6 +118,7 @@ def with_extra(make):
     return Extra
 
 
+@pytest.mark.slow
 def test_empty_arrays_and_variables_of_several_arrays_are_saved(tmp_path):
     task = with_extra(lambda: nnx.List([nnx.Param(jnp.ones((2, 0))), nnx.Variable((jnp.ones(1), jnp.zeros(1)))]))
     for steps in (1, 2):

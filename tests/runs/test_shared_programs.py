@@ -58,6 +58,7 @@ def trained(task, programs=None, slope=1.0):
     return jax.tree.map(np.ndarray.tolist, jax.tree.map(np.asarray, (state.train.weights, metrics)))
 
 
+@pytest.mark.slow
 def test_a_sweep_over_seeds_and_the_optimisers_numbers_compiles_each_program_once(tmp_path, compilations, monkeypatch):
     monkeypatch.setattr("energy_models.runs.concluding.write_report", lambda *_: None)
     monkeypatch.setattr(comparison_figures, "figures", lambda _: {})

@@ -51,6 +51,7 @@ def test_a_recipe_of_format_1_keeps_the_defaults_that_match_to_sample_then_share
     assert found["rmts"] == found["same-different"] != dataclasses.asdict(MatchToSample())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ait", "et"])
 def test_the_losses_apply_to_the_other_models(kind):
     task = MatchToSample(

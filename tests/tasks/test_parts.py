@@ -72,6 +72,7 @@ def parts(task):
     return task.block_parts(nnx.Rngs(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -184,6 +185,7 @@ class WithParts(em.Task):
         return jnp.mean((model.delta[...] - batch) ** 2)
 
 
+@pytest.mark.slow
 def test_an_edited_part_is_refused_wherever_the_run_is_used(tmp_path, monkeypatch, capsys, caplog, rng):
     def imported(old="", new=""):
         monkeypatch.setitem(sys.modules, "own_parts", module := types.ModuleType("own_parts"))

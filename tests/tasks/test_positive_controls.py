@@ -47,6 +47,7 @@ def test_match_to_sample_is_learned_from_clean_tokens():
     assert finish(trainer_of(task, fold, task.describe(data, fold)))[1]["validation_accuracy"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rival", "carries", "trains_its_write"),
     [(None, True, True), ("published", True, False), ("no_memory", False, False)],

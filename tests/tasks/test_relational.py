@@ -42,6 +42,7 @@ def test_math_learns_a_file_and_its_exact_score_is_that_of_greedy_decoding(tmp_p
     assert dataclasses.replace(run.task, topics=("linear",)).open_data({}).classes == ("twice",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "depths"), [("a", (1, 1)), ("d", (2, 2))])
 def test_the_transformer_of_mathematics_has_equal_size_and_depth(architecture, depths):
     facts = {"length": 40, "inputs": 96, "outputs": 96, "tokens": True}

@@ -36,6 +36,7 @@ def gain(folder, **settings):
     return np.asarray(em.fit(Gain(**settings), DATA, out=folder).model.gain[...])[0]
 
 
+@pytest.mark.slow
 def test_narrow_and_complex_weights_move_as_float32_does(tmp_path):
     moved = gain(tmp_path / "wide", kind="float32") - 1
     assert moved > 0.04
