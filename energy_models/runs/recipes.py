@@ -35,13 +35,11 @@ class Recipe(NamedTuple):
         """
         try:
             table = self.migrated(task)
-            former = former_defaults(task, table, self.format)
-            task = settings.override(task, _merged(former, table))
+            former = task.defaults_until_format_2(table) if self.format in (1, 2) else {}
+            task = settings.override(task, _merged(former_defaults(task, table, self.format), table))
             # Where a former default has no effect, it must not count as a setting that the user changed.
-            values, former = settings.flatten(task), settings.dotted(former)
-            return (
-                without_unused(task, [name for name in former if values.get(name) == former[name]]) if former else task
-            )
+            idle = [name for name, value in former.items() if settings.flatten(task).get(name) == value]
+            return without_unused(task, idle) if idle else task
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
 

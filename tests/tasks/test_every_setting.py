@@ -313,7 +313,7 @@ def test_a_recipe_means_what_it_meant(recipe, flags, same, tmp_path):
     (tmp_path / "recipe.toml").write_text(recipe)
     name = re.search('task="(.*)"', recipe)[1]
     expected = configure(name, None, same.split())
-    is_guarded = getattr(expected.model, "step", 0) is None and "model.step" not in expected.unused_settings()
+    is_guarded = getattr(expected.model, "step", 0) is None and (expected.descends() or "et" in expected.against)
     if recipe.startswith("format=") and is_guarded:  # those formats took the plain step
         expected = dataclasses.replace(
             expected, model=dataclasses.replace(expected.model, step=expected.model.usual_step)
