@@ -7,7 +7,8 @@ Every solver stops at its own tolerance. For each one, the loosest tolerance is 
 batch is within the accuracy, and that run is timed. Without a run, the row for `et-equilibrium` is left out.
 """
 
-import sys
+import argparse
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,12 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import optimistix
-from measuring import Rival, measure
 
 import energy_models as em
 
-BATCH, WIDTH, STEPS, REPEATS = 32, 256, 4000, 5
-TOLERANCES = 10 ** -np.arange(1, 8.5, 0.5)
+BATCH, WIDTH, STEPS, REPEATS = 32, 256, 1000, 5
 Solver = Callable[[Callable[[Any], Any], Any, Any], Any]
 
 
@@ -33,6 +32,8 @@ class Case(NamedTuple):
     arguments: Any
     error: Callable[[Any, Any], Any]
     accuracy: float
+    loosest: float
+    """The first tolerance to try, at which no solver is accurate enough yet."""
 
 
 def relative_distance(x: Any, minimum: Any) -> Any:
@@ -50,7 +51,7 @@ def convex_cases(rng: np.random.Generator) -> dict[str, Case]:
         return jnp.sum(jax.nn.softplus(z) + jax.nn.softplus(-z))
 
     energies = {"Quadratic": lambda x, a: (x - a) @ hessian @ (x - a) / 2 + 1000, "Softplus": softplus}
-    return {name: Case(energy, 0 * minima, minima, relative_distance, 1e-4) for name, energy in energies.items()}
+    return {name: Case(energy, 0 * minima, minima, relative_distance, 1e-4, 3e-6) for name, energy in energies.items()}
 
 
 def cluster_case(rng: np.random.Generator, atoms: int = 38) -> Case:
@@ -62,7 +63,7 @@ def cluster_case(rng: np.random.Generator, atoms: int = 38) -> Case:
 
     sites = np.stack(np.unravel_index(np.arange(atoms), (4, 4, 3)), 1)
     starts = jnp.float32(1.1 * sites + 0.1 * rng.normal(size=(BATCH, atoms, 3)))
-    return Case(energy, starts, jnp.zeros(BATCH), lambda x, a: jnp.abs(jax.grad(energy)(x, a)).max(), 1e-3)
+    return Case(energy, starts, jnp.zeros(BATCH), lambda x, a: jnp.abs(jax.grad(energy)(x, a)).max(), 1e-3, 3e-5)
 
 
 def picture_case(path: str) -> Case:
@@ -86,7 +87,9 @@ def picture_case(path: str) -> Case:
             )
         )
         minima = np.float32(exact(starts, free, hidden, starts).state)
-    return Case(energy, 0 * starts, (starts, free, hidden, minima), lambda x, it: relative_distance(x, it[-1]), 1e-3)
+    return Case(
+        energy, 0 * starts, (starts, free, hidden, minima), lambda x, it: relative_distance(x, it[-1]), 1e-3, 1e-3
+    )
 
 
 def largest_slope(energy: Any, x: Any) -> Any:
@@ -111,7 +114,7 @@ def with_optax(energy: Any, x: Any, tol: Any) -> Any:
 
     def goes_on(both: Any) -> Any:
         count, gradient = (optax.tree.get(both[1], name) for name in ("count", "grad"))
-        return (count == 0) | ((count < STEPS // 10) & (jnp.abs(gradient).max() > bound))
+        return (count == 0) | ((count < STEPS) & (jnp.abs(gradient).max() > bound))
 
     return jax.lax.while_loop(goes_on, step, (x, optimiser.init(x)))[0]
 
@@ -129,38 +132,43 @@ SOLVERS = {
 }
 
 
-def tuned(case: Case, solver: Solver, batched: bool) -> tuple[Rival, float]:
-    """The solver at the loosest tolerance that is accurate enough, or else at the one that came nearest; its error."""
+def timed(case: Case, solver: Solver, batched: bool) -> str:
+    """The best time at the loosest tolerance that is accurate enough, or else the least error that was reached."""
 
     def solve(start: Any, argument: Any, tol: Any) -> Any:
         return solver(lambda x: case.energy(x, argument), start, tol)
 
     inputs = jax.tree.map(lambda a: a if batched else a[0], (case.starts, case.arguments))
-    program = jax.jit(jax.vmap(solve, (0, 0, None)) if batched else solve)
-    error = jax.jit(jax.vmap(case.error) if batched else case.error)
-    best = (np.inf, TOLERANCES[0])
-    for tol in TOLERANCES:
-        best = min(best, (float(np.median(error(program(*inputs, tol), inputs[1]))), -tol))
-        if best[0] <= case.accuracy:
-            break
-    return Rival(lambda: jax.block_until_ready(program(*inputs, -best[1])), same_result=False), best[0]
+    program = jax.jit(jax.vmap(solve, (0, 0, None)) if batched else solve).lower(*inputs, np.float32(1)).compile()
+    error, least = jax.jit(jax.vmap(case.error) if batched else case.error), np.inf
+
+    def run(tol: float) -> tuple[Any, float]:
+        start = time.perf_counter()
+        return jax.block_until_ready(program(*inputs, np.float32(tol))), time.perf_counter() - start
+
+    for tol in case.loosest * 10 ** -np.arange(0, 3, 0.5):
+        x, seconds = run(tol)
+        least = min(least, float(np.median(error(x, inputs[1]))))
+        if least <= case.accuracy:
+            seconds = min([seconds, *(run(tol)[1] for _ in range(REPEATS if seconds < 1 else 0))])
+            return f"{1000 * seconds:,.0f}" if seconds > 0.1 else f"{1000 * seconds:.3g}"
+    return f"stops at {least:.0e}"
 
 
-def main(path: str | None = None) -> None:
+def main(path: str | None, only: list[str] | None) -> None:
     rng = np.random.default_rng(0)
-    cases = convex_cases(rng) | {"38 Lennard-Jones atoms": cluster_case(rng)}
-    cases |= {} if path is None else {"`et-equilibrium`": picture_case(path)}
-    print(f"| Energy | Examples | Accuracy | {' | '.join(SOLVERS)} |\n|---|---|---|{'---|' * len(SOLVERS)}")
-    for name, case in cases.items():
+    cases = convex_cases(rng) | {"Lennard-Jones": cluster_case(rng)}
+    cases |= {} if path is None else {"et-equilibrium": picture_case(path)}
+    print(f"| Milliseconds | Examples | {' | '.join(SOLVERS)} |\n|---|---|{'---|' * len(SOLVERS)}")
+    for name in only or cases:
         for batched in (True, False):
-            found = {solver: tuned(case, solve, batched) for solver, solve in SOLVERS.items()}
-            measure({solver: rival for solver, (rival, _) in found.items()}, REPEATS)
-            cells = (
-                f"{1000 * min(rival.seconds):.3g} ms" if error <= case.accuracy else f"stops at {error:.0e}"
-                for rival, error in found.values()
-            )
-            print(f"| {name} | {BATCH if batched else 1} | {case.accuracy:.0e} | {' | '.join(cells)} |", flush=True)
+            cells = (timed(cases[name], solver, batched) for solver in SOLVERS.values())
+            print(f"| {name} | {BATCH if batched else 1} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", nargs="?", help="a run of et-equilibrium")
+    parser.add_argument("--only", nargs="+", metavar="ENERGY")
+    options = parser.parse_args()
+    main(options.run, options.only)
