@@ -200,7 +200,7 @@ def graphs() -> Rows:
 
 @table("Data", "Model", "AUC", "Average precision", "Macro-F1")
 def anomalies() -> Rows:
-    labels = {"tolokers": "Tolokers", "amazon": "Amazon, 40% training", "reddit": "Reddit, 40% training"}
+    labels = {"tolokers": "Tolokers", "amazon": "Amazon, 40% training"}
     for run, label in labels.items():
         for method in ("", "gcn", "mlp"):
             scores = (score(of(run, method), name) for name in ("auc", "average_precision", "macro_f1"))
