@@ -8,6 +8,7 @@ The GPU's form needs Pallas's Triton back end, which JAX 0.12 deprecates. Only `
 
 import functools
 import importlib.util
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from energy_models.core import hardware
 from energy_models.core.precision import accumulator_type
 from energy_models.kernels.blockwise import Heads, Rows, Visibility
 
-_TPU_TILES, _GPU_TILE, _NARROWEST = (128, 256, 512), 64, 16
+_TPU_TILES, _NARROWEST = (128, 256, 512), 16
 _TRITON_CAPABILITY = (8, 0)
 _PADDING, _NO_KEY = -1, -2
 _EXACT = ("high", "highest", "float32")
@@ -36,11 +37,21 @@ class _Side(NamedTuple):
 
     vectors: Sequence[Float[Array, "H N Y"]]
     numbers: Sequence[Float[Array, "H N"]]
-    labels: Int[Array, "1 N"]
+    labels: Int[Array, "1 N"] | None
     """A key's index, or the index that a query may not see. Padding sees nothing and is not seen."""
 
 
-Fold = Callable[[Sequence[Array], _Side, _Side, Bool[Array, "own other"]], Sequence[Array]]
+class Tiling(NamedTuple):
+    """The tokens in a tile of each side and, on a GPU, a program's warps and the depth of its software pipeline."""
+
+    own: int
+    other: int
+    warps: int = 4
+    stages: int = 2
+
+
+Seen = Bool[Array, "own other"] | None
+Fold = Callable[[Sequence[Array], _Side, _Side, Seen], Sequence[Array]]
 
 
 def sums(q: Heads, k: Heads, seen: Visibility, block: int) -> tuple[Rows, Heads, Heads]:
@@ -64,22 +75,22 @@ def curvature(
     return uncentred - mean * grad_q, for_keys
 
 
-def _softmax_of_queries(carry: Sequence[Array], queries: _Side, keys: _Side, seen: Array) -> Sequence[Array]:
+def _softmax_of_queries(carry: Sequence[Array], queries: _Side, keys: _Side, seen: Seen) -> Sequence[Array]:
     """The running maximum, the sum of weights, and their mixture of keys."""
     (before, total, mixed), (q,), (k,) = carry, queries.vectors, keys.vectors
-    scores = jnp.where(seen, _dots(q, k), -jnp.inf)
+    scores = _masked(_dots(q, k), seen)
     top = jnp.maximum(before, scores.max(1, keepdims=True))
     shift = jnp.where(top == -jnp.inf, 0, top)
-    weights, fade = jnp.exp(scores - shift), jnp.exp(before - shift)
+    weights, fade = _exp(scores - shift), _exp(before - shift)
     return top, fade * total + weights.sum(1, keepdims=True), fade * mixed + _mix(weights, k)
 
 
-def _push_on_keys(carry: Sequence[Array], keys: _Side, queries: _Side, seen: Array) -> Sequence[Array]:
+def _push_on_keys(carry: Sequence[Array], keys: _Side, queries: _Side, seen: Seen) -> Sequence[Array]:
     (k,), (q,), (rows,) = keys.vectors, queries.vectors, queries.numbers
     return (carry[0] + _mix(_weights(k, q, rows, seen), q),)
 
 
-def _change_of_queries(carry: Sequence[Array], queries: _Side, keys: _Side, seen: Array) -> Sequence[Array]:
+def _change_of_queries(carry: Sequence[Array], queries: _Side, keys: _Side, seen: Seen) -> Sequence[Array]:
     """rowsum(P ∘ Ṡ), and (P ∘ Ṡ)K + PV."""
     (q, u), (rows,), (k, v) = queries.vectors, queries.numbers, keys.vectors
     weights = _weights(q, k, rows, seen)
@@ -87,7 +98,7 @@ def _change_of_queries(carry: Sequence[Array], queries: _Side, keys: _Side, seen
     return carry[0] + change.sum(1, keepdims=True), carry[1] + _mix(change, k) + _mix(weights, v)
 
 
-def _change_of_keys(carry: Sequence[Array], keys: _Side, queries: _Side, seen: Array) -> Sequence[Array]:
+def _change_of_keys(carry: Sequence[Array], keys: _Side, queries: _Side, seen: Seen) -> Sequence[Array]:
     (k, v), (q, u), (rows, mean) = keys.vectors, queries.vectors, queries.numbers
     weights = _weights(k, q, rows, seen)
     return (carry[0] + _mix(weights * (_dots(k, u) + _dots(v, q) - mean), q) + _mix(weights, u),)
@@ -97,8 +108,17 @@ def _dots(own: Float[Array, "own Y"], other: Float[Array, "other Y"]) -> Float[A
     return _product("ay,by->ab", own, other)
 
 
-def _weights(own: Array, other: Array, rows: Array, seen: Array) -> Float[Array, "own other"]:
-    return jnp.exp(jnp.where(seen, _dots(own, other) - rows, -jnp.inf))
+def _weights(own: Array, other: Array, rows: Array, seen: Seen) -> Float[Array, "own other"]:
+    return _exp(_masked(_dots(own, other) - rows, seen))
+
+
+def _masked(scores: Float[Array, "own other"], seen: Seen) -> Float[Array, "own other"]:
+    return scores if seen is None else jnp.where(seen, scores, -jnp.inf)
+
+
+def _exp(x: Array) -> Array:
+    """A GPU has one instruction for 2ˣ, and Triton spends several more on eˣ."""
+    return jnp.exp2(x * math.log2(math.e))
 
 
 def _mix(weights: Float[Array, "own other"], vectors: Float[Array, "other Y"]) -> Float[Array, "own Y"]:
@@ -121,6 +141,8 @@ def _sides(seen: Visibility, by_query: Sequence[Heads], by_key: Sequence[Heads])
         labels = labels if valid is None else jnp.where(valid, labels, _PADDING)
         return _Side(vectors, [], labels.astype(jnp.int32)[None])
 
+    if not seen._replace(mask=None).restricts:
+        return _Side(by_query, [], None), _Side(by_key, [], None)
     places = jnp.arange(by_key[0].shape[1])
     hidden = jnp.full_like(places, _NO_KEY) if seen.own_key is None else seen.own_key
     return side(by_query, hidden, seen.valid_queries), side(by_key, places, seen.valid_keys)
@@ -130,14 +152,14 @@ def _fold(fn: Fold, own: _Side, other: _Side, mask: Array | None, starts: Sequen
     """Fold the other side's tiles into each own one. A start is a number, (H, N, 1), or None for zeros, (H, N, Y)."""
     tokens = own.vectors[0].shape[1]
     tile = max([size for size in _TPU_TILES if 4 * size <= tokens], default=_TPU_TILES[0])
-    on_grid = functools.partial(_call, fn, starts, tile, True)
+    on_grid = functools.partial(_call, fn, starts, Tiling(tile, tile), True)
     return jax.lax.platform_dependent(
         own,
         other,
         mask,
         tpu=functools.partial(on_grid, {"compiler_params": _TPU_PARAMETERS}),
         default=functools.partial(on_grid, {"interpret": True}),
-        **_on_a_gpu(fn, starts),
+        **_on_a_gpu(fn, starts, own.vectors),
     )
 
 
@@ -158,7 +180,12 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
-def _on_a_gpu(fn: Fold, starts: Sequence[float | None]) -> dict[str, Any]:
+def gpu_tiling(vectors: Sequence[Heads]) -> Tiling:
+    """For a kernel that reads such vectors of each side."""
+    return Tiling(64, 64)
+
+
+def _on_a_gpu(fn: Fold, starts: Sequence[float | None], vectors: Sequence[Heads]) -> dict[str, Any]:
     """The branch for a GPU, while JAX has a Triton back end."""
     if need := unmet_need():
         raise ValueError(f'implementation="pallas" {need}. Use "auto", "fused" or "blockwise"')
@@ -166,14 +193,15 @@ def _on_a_gpu(fn: Fold, starts: Sequence[float | None]) -> dict[str, Any]:
         return {}
     from jax.experimental.pallas import triton
 
-    parameters = triton.CompilerParams(num_stages=2)  # a third stage's tiles may not fit in shared memory
-    return {"cuda": functools.partial(_call, fn, starts, _GPU_TILE, False, {"compiler_params": parameters})}
+    tiling = gpu_tiling(vectors)
+    parameters = triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages)
+    return {"cuda": functools.partial(_call, fn, starts, tiling, False, {"compiler_params": parameters})}
 
 
 def _call(
     fn: Fold,
     starts: Sequence[float | None],
-    tile: int,
+    tiling: Tiling,
     on_grid: bool,
     options: dict[str, Any],
     own: _Side,
@@ -182,45 +210,51 @@ def _call(
 ) -> list[Array]:
     """A TPU walks over the other side's tiles on its grid, which streams them in. A GPU's programs loop over them."""
     heads, tokens, width = own.vectors[0].shape
-    tiles, wide = -(-tokens // tile), max(pl.next_power_of_2(width), _NARROWEST)
-    dtype = accumulator_type(own.vectors[0])
+    own_tiles, other_tiles = pl.cdiv(tokens, tiling.own), pl.cdiv(tokens, tiling.other)
+    wide, dtype = max(pl.next_power_of_2(width), _NARROWEST), accumulator_type(own.vectors[0])
+    others_in_view = 1 if on_grid else other_tiles
 
     def cut(side: _Side, line: tuple[int, int]) -> _Side:
         """Arrays of shape (heads or 1, tiles, ·, ·)."""
+        tile = math.prod(line)
+        tiles, padding = pl.cdiv(tokens, tile), [(0, 0), (0, -tokens % tile)]
 
         def numbers(values: Array, filler: int = 0) -> Array:
-            return jnp.pad(values, [(0, 0), (0, tiles * tile - tokens)], constant_values=filler).reshape(
-                -1, tiles, *line
-            )
+            return jnp.pad(values, padding, constant_values=filler).reshape(-1, tiles, *line)
 
-        padding = [(0, 0), (0, tiles * tile - tokens), (0, wide - width)]
-        vectors = [jnp.pad(values, padding).reshape(heads, tiles, tile, wide) for values in side.vectors]
-        return _Side(vectors, list(map(numbers, side.numbers)), numbers(side.labels, _PADDING))
+        vectors = [jnp.pad(v, [*padding, (0, wide - width)]).reshape(heads, tiles, tile, wide) for v in side.vectors]
+        labels = None if side.labels is None else numbers(side.labels, _PADDING)
+        return _Side(vectors, list(map(numbers, side.numbers)), labels)
 
     def own_spec(array: Any) -> pl.BlockSpec:
         by_head = array.shape[0] > 1
         return pl.BlockSpec((None, None, *array.shape[2:]), lambda head, i, *_: (head if by_head else 0, i, 0, 0))
 
     def other_spec(array: Array) -> pl.BlockSpec:
-        by_head, shape = len(array) > 1, (None, 1 if on_grid else tiles, *array.shape[2:])
+        by_head, shape = len(array) > 1, (None, others_in_view, *array.shape[2:])
         return pl.BlockSpec(shape, lambda head, i, j=0: (head if by_head else 0, j, 0, 0))
 
     def cut_mask(mask: Array) -> Array:
-        """An array of shape ((heads or 1) · tiles, tiles, tile, tile)."""
-        padded = jnp.pad(mask.reshape(-1, tokens, tokens), [(0, 0)] + 2 * [(0, tiles * tile - tokens)])
-        return padded.astype(jnp.int8).reshape(-1, tile, tiles, tile).swapaxes(1, 2)
+        """An array of shape ((heads or 1) · own tiles, other tiles, own tile, other tile)."""
+        padding = [(0, 0), (0, -tokens % tiling.own), (0, -tokens % tiling.other)]
+        padded = jnp.pad(mask.reshape(-1, tokens, tokens), padding).astype(jnp.int8)
+        return padded.reshape(-1, tiling.own, other_tiles, tiling.other).swapaxes(1, 2)
 
     def mask_spec(mask: Array) -> pl.BlockSpec:
-        by_head, shape = len(mask) > tiles, (None, 1 if on_grid else tiles, tile, tile)
-        return pl.BlockSpec(shape, lambda head, i, j=0: (head * tiles + i if by_head else i, j, 0, 0))
+        by_head, shape = len(mask) > own_tiles, (None, others_in_view, tiling.own, tiling.other)
+        return pl.BlockSpec(shape, lambda head, i, j=0: (head * own_tiles + i if by_head else i, j, 0, 0))
 
-    own, other = cut(own, (tile, 1)), cut(other, (1, tile))
+    if other.labels is None and mask is None and tokens % tiling.other:
+        other = other._replace(labels=jnp.zeros((1, tokens), jnp.int32))  # only to hide the padding
+    own, other = cut(own, (tiling.own, 1)), cut(other, (1, tiling.other))
     masks = [] if mask is None else [cut_mask(mask)]
-    shapes = [jax.ShapeDtypeStruct((heads, tiles, tile, wide if start is None else 1), dtype) for start in starts]
+    shapes = [
+        jax.ShapeDtypeStruct((heads, own_tiles, tiling.own, wide if start is None else 1), dtype) for start in starts
+    ]
     results = pl.pallas_call(
         functools.partial(_kernel, fn, [start or 0.0 for start in starts], on_grid),
         out_shape=[shapes],
-        grid=(heads, tiles, tiles) if on_grid else (heads, tiles),
+        grid=(heads, own_tiles, other_tiles) if on_grid else (heads, own_tiles),
         in_specs=[
             jax.tree.map(own_spec, own),
             jax.tree.map(other_spec, other),
@@ -230,7 +264,7 @@ def _call(
         name=fn.__name__.strip("_"),
         **options,
     )(own, other, masks)[0]
-    return [result.reshape(heads, tiles * tile, -1)[:, :tokens, :width] for result in results]
+    return [result.reshape(heads, own_tiles * tiling.own, -1)[:, :tokens, :width] for result in results]
 
 
 def _kernel(fn: Fold, starts: Sequence[float], on_grid: bool, own: Any, other: Any, masks: Any, outputs: Any) -> None:
@@ -238,11 +272,7 @@ def _kernel(fn: Fold, starts: Sequence[float], on_grid: bool, own: Any, other: A
 
     def fold(index: Any, carry: Sequence[Array]) -> list[Array]:
         tile = jax.tree.map(lambda ref: ref[index], other)
-        ours, theirs = jnp.broadcast_arrays(own.labels, tile.labels)  # a TPU broadcasts numbers more readily than flags
-        seen = (ours != theirs) & (ours != _PADDING) & (theirs != _PADDING)
-        for mask in masks:
-            seen &= mask[index].astype(jnp.int32) != 0
-        return list(fn(carry, own, tile, seen))
+        return list(fn(carry, own, tile, _seen(own, tile, [mask[index] for mask in masks])))
 
     def write(values: Sequence[Array]) -> None:
         for ref, value in zip(outputs, values, strict=True):
@@ -255,4 +285,17 @@ def _kernel(fn: Fold, starts: Sequence[float], on_grid: bool, own: Any, other: A
         pl.when(pl.program_id(2) == 0)(lambda: write(first()))
         write(fold(0, [ref[...] for ref in outputs]))
     else:
-        write(jax.lax.fori_loop(0, other.labels.shape[0], fold, first()))
+        write(jax.lax.fori_loop(0, other.vectors[0].shape[0], fold, first()))
+
+
+def _seen(own: _Side, other: _Side, masks: Sequence[Int[Array, "own other"]]) -> Seen:
+    """Which pairs of two tiles count, or None if all do."""
+    tests = [mask.astype(jnp.int32) != 0 for mask in masks]
+    if other.labels is not None:
+        shape = len(own.vectors[0]), len(other.vectors[0])
+        theirs = jnp.broadcast_to(other.labels, shape)  # a TPU broadcasts numbers more readily than flags
+        tests.append(theirs != _PADDING)
+        if own.labels is not None:
+            ours = jnp.broadcast_to(own.labels, shape)
+            tests += [ours != theirs, ours != _PADDING]
+    return functools.reduce(jnp.logical_and, tests) if tests else None

@@ -23,7 +23,7 @@ def gradient_and_curvature(implementation, g, w, direction, **options):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def fold(fn, own, other, mask, starts):
-        return pallas._call(fn, starts, pallas._GPU_TILE, False, {"interpret": True}, own, other, mask)
+        return pallas._call(fn, starts, pallas.Tiling(64, 32), False, {"interpret": True}, own, other, mask)
 
     monkeypatch.setattr(pallas, "_fold", fold)
 
