@@ -107,13 +107,18 @@ class ImageTask(ReadsText):
         return image if isinstance(example, dict) and "tokens" in example else np.rint(image * 255 * 16) + 0.0
 
     def augmentation(self, facts: Facts) -> Augmentation | None:
-        change = AUGMENTATIONS[facts.get("augment", "none") if self.augment == "auto" else self.augment]
+        return named_augmentation(self.augment)
 
-        def augment(example: Any, rng: np.random.Generator) -> Any:
-            rest = example if isinstance(example, dict) else {}
-            return change({**rest, "image": as_images(take([example], np.arange(1)))[0]}, rng)  # type: ignore[misc,dict-item]
 
-        return None if change is None else augment
+def named_augmentation(name: str) -> Augmentation | None:
+    """One of `AUGMENTATIONS`, for an example in any of the forms that `as_images` takes."""
+    change = AUGMENTATIONS[name]
+
+    def augment(example: Any, rng: np.random.Generator) -> Any:
+        rest = example if isinstance(example, dict) else {}
+        return change({**rest, "image": as_images(take([example], np.arange(1)))[0]}, rng)  # type: ignore[misc,dict-item]
+
+    return None if change is None else augment
 
 
 def image_facts(fold: Fold, patch_size: int | None, augment: str = "none") -> Facts:

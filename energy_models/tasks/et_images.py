@@ -18,11 +18,11 @@ from energy_models.nn import ETBlock, GlobalMemory, ImageCompleter, ImageET, Tra
 from energy_models.nn.et_block import MemoryKind
 from energy_models.problems import novelty, probes
 from energy_models.problems.completion import predict
-from energy_models.problems.images import as_images, is_picture
+from energy_models.problems.images import as_images, is_picture, named_augmentation
 from energy_models.tasks.models.labels import VISION_TRANSFORMER
 from energy_models.tasks.models.parts import BlockSettings
 from energy_models.tasks.preset import Preset
-from energy_models.training.batches import map_batches
+from energy_models.training.batches import Augmentation, map_batches
 from energy_models.training.model_settings import ModelChoice, ModelSettings, Parts
 from energy_models.training.optimizer import AdamW
 from energy_models.training.report_labels import About, Label
@@ -193,6 +193,9 @@ class ETImages(novelty.Detecting, Preset):
         facts = super().describe(data, fold)
         is_few = self.augment == "auto" and is_picture(facts["shape"]) and len(fold.train) < _FEW_PICTURES
         return facts | ({"augment": "zoom-half"} if is_few else {})
+
+    def augmentation(self, facts: Facts) -> Augmentation | None:
+        return named_augmentation(facts.get("augment", "none") if self.augment == "auto" else self.augment)
 
     def loss(self, model: ImageCompleter, batch: Any, key: PRNGKeyArray) -> tuple[Array, dict[str, Any]]:
         images = as_images(batch)

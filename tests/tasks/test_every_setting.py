@@ -76,7 +76,8 @@ def other_values(hint, value):
         return [not value]
     if hint in (int, float) and value:
         return [2 * value, value + 1] if hint is int else [value / 2]
-    return {int: [2, 3, 16], float: [0.5], str: ["other"]}[hint]
+    # No setting that is left out means 0.375, as one may mean a step of 0.5.
+    return {int: [2, 3, 16], float: [0.375], str: ["other"]}[hint]
 
 
 def program(fn, *inputs):
@@ -179,7 +180,8 @@ class Planned:
     def study(self):
         model = jax.jit(self.build)()
         model.eval()
-        return repr(study_of(self.task, [model], self.prepared[0]).numbers)
+        folds = self.prepared[0]
+        return repr(study_of(self.task, [model] * len(folds), folds).numbers)
 
 
 def has_effect(base, task, name):
@@ -203,6 +205,8 @@ def ignored_settings(task, names):
                 require_all_used(other := changed(task, {name: value}))
                 if (value == default or value == flatten(type(task)())[name]) and name in other.unused_settings():
                     continue  # a default cannot be told from a setting that was left out
+                if name == "search" and value == task.solver.search:
+                    continue  # it is what leaving the setting out means
                 ignored += [] if has_effect(base, other, name) else [f"{name} = {value}"]
                 break
             except em.InputError:
