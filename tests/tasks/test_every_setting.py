@@ -167,6 +167,11 @@ class Planned:
         return program(self.task.score, model, *self.test_batch)
 
     @functools.cached_property
+    def solver(self):
+        """How `solve` would answer with the trained model."""
+        return getattr(self.model, "solver", None)
+
+    @functools.cached_property
     def trained_baselines(self):
         return [Planned(task, self).loss for task in used_by_baselines(self.task).values()]
 
@@ -189,7 +194,7 @@ def has_effect(base, task, name):
     borrowing, own = Planned(task, base), Planned(task)
     stages = [(own, "plan"), *[(borrowing, "shapes"), (borrowing, "loss")] * name.startswith("model.")]
     parts = ("data", "loss", "first_weights", "score", "fitted", "trained_baselines", "baselines", "study")
-    stages += [(own, part) for part in parts]
+    stages += [(own, part) for part in (*parts, *["solver"] * (name == "search"))]
     return any(getattr(run, part) != getattr(base, part) for run, part in stages)
 
 
@@ -231,6 +236,8 @@ def test_each_setting_changes_the_run_or_is_refused(name, changes, monkeypatch):
     if changes == {"model.kind": "relations"} and name == "order":
         pytest.skip("that kind is for set")
     smaller = {key: value for key, value in SMALLER.items() if flatten(task).get(key, 1) != 1}
+    if name == "rmts":  # its auxiliary losses need four layers of self-attention
+        smaller |= {"pipeline": 0.0, "disentangle": 0.0} if changes else {"model.depth": task.model.depth}
     task = changed(task, smaller | changes)
     # Other kinds are tried without baselines, which would hide what the model itself ignores.
     task = without_unused(changed(task, {"against": ()}) if changes and "against" in flatten(task) else task)
