@@ -68,6 +68,7 @@ nav:
       - The Associative Transformer: results/associative-transformer.md
       - Abstractors: results/abstractors.md
       - Inside vision transformers: results/vision-transformers.md
+      - Muon or AdamW: results/optimisers.md
       - Performance: performance.md
   - Reference:
       - em: api.md

@@ -52,7 +52,9 @@ CALLS = 10
 
 def functions(module: Any, case: Case) -> dict[str, Callable[..., Any]]:
     """Each takes a batch of q, k, the rows' log-sum-exps, PK, u and v."""
-    seen = blockwise.Visibility(None, None, None, None if case.self_attention else np.arange(case.tokens, dtype="int32"))
+    seen = blockwise.Visibility(
+        None, None, None, None if case.self_attention else np.arange(case.tokens, dtype="int32")
+    )
     block = blockwise.queries_in_block(case.tokens)
     found = {"gradient": jax.vmap(lambda q, k, *_: module.sums(q, k, seen, block)[1:])}
     if module is not fused:
@@ -64,7 +66,9 @@ def inputs(case: Case) -> list[jax.Array]:
     @jax.jit
     def make() -> list[jax.Array]:
         q, k, u, v = (jax.random.normal(jax.random.key(0), (4, *case[:4])) / case.width**0.25).astype(case.dtype)
-        seen = blockwise.Visibility(None, None, None, None if case.self_attention else np.arange(case.tokens, dtype="int32"))
+        seen = blockwise.Visibility(
+            None, None, None, None if case.self_attention else np.arange(case.tokens, dtype="int32")
+        )
         return [q, k, *jax.vmap(lambda q, k: pallas.sums(q, k, seen, 0))(q, k)[:2], u, v]
 
     return make()

@@ -26,7 +26,8 @@ class Quick(em.tasks.Classify):
 folder, data = tempfile.TemporaryDirectory(), em.data.fashion_mnist()
 published = {"norms": "all", "write_gradient": False}
 size = em.tasks.ClassifierSettings(dim=32, hidden=64, depth=1, slots=8, write_heads=2, top_k=8, **published)
-task = Quick(model=size, steps=300, batch_size=32, eval_examples=320, against=())
+adamw = em.AdamW(learning_rate=2e-3)  # as in the paper; the task's default adds Muon
+task = Quick(model=size, optimizer=adamw, steps=300, batch_size=32, eval_examples=320, against=())
 run = em.fit(task, data, out=folder.name)
 model = run.model
 

@@ -264,6 +264,9 @@ def _memory(scores: Mapping[str, float]) -> list[str]:
     return [score(scores, "slot_rank", 1), score(scores, "read_size", 2)]
 
 
+_AIT_AND_VIT = {"ait": "AiT", "vit": "`vit`"}
+
+
 @table("Model", "Three seeds", "Five further seeds", "Still writing in the test", "Effective rank", "A read's size")
 def ait_triangle() -> Rows:
     labels = {"": "AiT", "-published": "AiT, published write", "-no-self-attention": "AiT, `no-self-attention`"}
@@ -271,23 +274,28 @@ def ait_triangle() -> Rows:
         run, further = RUNS[f"ait-triangle{name}"], "" if name else score(of("ait-triangle-more"))
         yield label, score(run["test"]), further, score(run["study"]["writing"]), *_memory(run["study"]["memory"])
     yield "`vit`", score(of("ait-triangle", "vit")), score(of("ait-triangle-more", "vit"))
+    yield from ((f"{label}, under Muon", score(of(f"{name}-triangle-muon"))) for name, label in _AIT_AND_VIT.items())
     yield "AiT-Base and ViT-Base, published", "0.9964, 0.9963"
 
 
-@table("Model", "Parameters", "Chosen rate", "Accuracy", "After 300 steps on 4,000 images")
+@table("Model", "Parameters", "Accuracy under Muon (rate)", "Under AdamW (rate)", "After 300 steps on 4,000 images")
 def ait_baselines() -> Rows:
-    def best(sweep: str, name: str = "") -> list[str]:
-        """The cells of the learning rate that validation prefers for the sweep's model, or for one of its baselines."""
+    def best(sweep: str, name: str) -> tuple[str, str]:
+        """Parameters and score, at the learning rate that validation prefers for the sweep's model or a baseline."""
         runs = RUNS[sweep]["runs"]
         validation = {key: run["baseline_validation"][name] if name else run["validation"] for key, run in runs.items()}
         run = runs[chosen := max(runs, key=lambda key: validation[key]["accuracy"])]
         costs, scores = (run["baseline_costs"][name], run["baselines"][name]) if name else (run, run["test"])
-        return [f"{costs['parameters']:,}", chosen.partition("=")[2], score(scores)]
+        return f"{costs['parameters']:,}", f"{score(scores)} ({chosen.partition('=')[2]})"
 
-    yield "AiT", *best("ait-cifar10"), score(of("ait-latents"))
-    for name in ("vit", "coordination", "perceiver", "set-transformer", "luna"):
-        cells = best("ait-coordination") if name == "coordination" else best("ait-cifar10", name)
-        yield _label(name), *cells, score(of("ait-latents", name))
+    for name in ("", "vit", "coordination", "perceiver", "set-transformer", "luna"):
+        sweep, method = ("ait-coordination", "") if name == "coordination" else ("ait-cifar10", name)
+        yield (
+            _label(name, "AiT"),
+            *best(f"{sweep}-muon", method),
+            best(sweep, method)[1],
+            score(of("ait-latents", name)),
+        )
     yield "AiT-Base and ViT-Base, published", "", "", "0.8544, 0.8382"
 
 
@@ -448,3 +456,38 @@ def sudoku_et() -> Rows:
     yield "`forced_cells`", score(of("sudoku-et", "forced_cells"), "rrn")
     yield "AKOrN from one start, published", "0.517"
     yield "Energy Transformer, trained on RRN puzzles, published", "0"
+
+
+_TRIALS = {
+    "classify-triangle": ("`classify`", "Triangle", "accuracy"),
+    "classify-cifar10": ("", "CIFAR-10", "accuracy"),
+    "sort-of-clevr": ("`sort-of-clevr`", "2,000 steps", "accuracy"),
+    "math": ("`math`", "600 steps", "accuracy"),
+    "same-different": ("`same-different`", "", "accuracy"),
+    "rmts": ("`rmts`", "", "accuracy"),
+    "et-graphs": ("`et-graphs`", "NCI1; 768 steps of AdamW, 600 of Muon", "accuracy"),
+    "et-anomaly": ("`et-anomaly`", "Amazon", "auc"),
+    "et-equilibrium": ("`et-equilibrium`", "Fashion-MNIST", "masked_mse"),
+    "et-equilibrium-cifar10": ("", "CIFAR-10", "masked_mse"),
+    "hopfield-mil": ("`hopfield-mil`", "Tiger", "auc"),
+    "sudoku": ("`sudoku`", "", "solved"),
+    "order": ("`order`", "500 examples", "accuracy"),
+    "set": ("`set`", "500 examples", "accuracy"),
+    "sort": ("`sort`", "200 examples", "accuracy"),
+}
+_REPORTED_TRIALS = {
+    "classify-triangle-adamw": "ait-triangle",
+    "classify-triangle-muon": "ait-triangle-muon",
+    "rmts-adamw": "rmts-both",
+    "et-anomaly-adamw": "amazon",
+    "et-equilibrium-adamw": "et-equilibrium-seed-0",
+}
+"""The trials that are runs of other tables too."""
+
+
+@table("Task", "Trial", "Score", "AdamW", "Muon")
+def optimisers() -> Rows:
+    for trial, (task, words, name) in _TRIALS.items():
+        keys = (f"{trial}-{optimiser}" for optimiser in ("adamw", "muon"))
+        runs = (RUNS[_REPORTED_TRIALS.get(key, f"trial-{key}")] for key in keys)
+        yield task, words, f"`{name}`", *(score(run["validation"], name, 4 if "mse" in name else 3) for run in runs)

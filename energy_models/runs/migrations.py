@@ -91,7 +91,7 @@ CHANGES = (
         defaults={"model.dim": 128, "model.heads": 8, "model.memories": 256, "model.global_memories": 0}
         | {"optimizer.learning_rate": 6e-3, "optimizer.muon": 0.0, "augment": "none"},
     ),
-    Change(2, "et-text", defaults={"optimizer.muon": 0.0}),
+    Change(2, "et-text classify sort-of-clevr math", defaults={"optimizer.muon": 0.0}),
     Change(2, "treat", defaults={"try_swap_alone": False}),
     Change(2, "sudoku", defaults={"study_searches": [], "model.repel": True}),
     Change(2, "et-density", renamed={"muon": "optimizer.muon"}, defaults={"model.guarded": False}),

@@ -38,7 +38,7 @@ class Mathematics(OnSequences, ReadsText):
     """Optimiser updates. A larger number extends a finished run."""
     eval_every: int = 1000
     """Steps between scores on the validation data."""
-    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=3e-3))
+    optimizer: AdamW = field(default_factory=lambda: AdamW(learning_rate=3e-3, muon=3.0))
     model: SequenceSettings = field(
         default_factory=lambda: SequenceSettings(hidden=128, architecture="d", symbols="retrieved")
     )

@@ -27,7 +27,7 @@ class SortOfClevr(Classifying):
     """Optimiser updates. A larger number extends a finished run."""
     batch_size: int = 32
     """Questions per update. Their tokens compete to write a workspace's memory."""
-    optimizer: AdamW = field(default_factory=AdamW)
+    optimizer: AdamW = field(default_factory=lambda: AdamW(muon=3.0))
     model: ClassifierSettings = field(
         default_factory=lambda: ClassifierSettings(
             patch_size=15, dim=64, hidden=128, memories=128, head="mean", norms="all", positions=True

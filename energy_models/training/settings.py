@@ -152,7 +152,9 @@ def _plain(name: str, value: Any) -> Any:
         return value.item()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if not isinstance(value, str | int | float):
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return int(value) if isinstance(value, int) else float(value)  # a subclass may mark a default
+    if not isinstance(value, str | bool):
         raise InputError(
             f"the setting {name} is a {type(value).__name__}, which config.toml cannot hold. "
             "Use numbers, strings, booleans, tuples of these, or nested dataclasses."

@@ -29,11 +29,14 @@ def as_on_a_gpu(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_gpus_form_equals_the_formula(as_on_a_gpu, rng, assert_close, float64):
-    tokens = 131  # no other test has this shape, so no trace is shared
+@pytest.mark.parametrize(  # no other test has these shapes, so no trace is shared
+    ("tokens", "hiding"), [(131, ("mask", "valid", "self_attention")), (133, ("mask",)), (135, ()), (160, ())]
+)
+def test_the_gpus_form_equals_the_formula(tokens, hiding, as_on_a_gpu, rng, assert_close, float64):
     inputs = (rng.normal(size=(tokens, 6)), rng.normal(size=(2, 3, 6, 20)) / 4, rng.normal(size=(tokens, 6)))
     mask = (rng.random((3, tokens, tokens)) < 0.3) & (rng.random((tokens, 1)) < 0.9)
-    run = functools.partial(gradient_and_curvature, mask=mask, valid=rng.random(tokens) < 0.9, self_attention=False)
+    options = {"mask": mask, "valid": rng.random(tokens) < 0.9, "self_attention": False}
+    run = functools.partial(gradient_and_curvature, **{name: options[name] for name in hiding})
     assert_close(*(jax.jit(run, static_argnums=0)(name, *inputs) for name in ("pallas", "reference")))
 
 

@@ -308,7 +308,7 @@ def test_a_size_that_data_from_python_does_not_have_is_refused(tmp_path):
             'format=1\ntask="classify"\nagainst=["et"]\nmodel.depth=3',
             "",
             "--against et --model.norms all --model.depth 3 --model.steps 3 "
-            "--model.no-write-gradient --model.orthogonal-steps 0",
+            "--model.no-write-gradient --model.orthogonal-steps 0 --optimizer.muon 0",
         ),
         (
             'format=1\ntask="et-graphs"\nmodel={guarded=false,positions=2}',

@@ -8,6 +8,8 @@ import pytest
 from flax import nnx
 
 import energy_models as em
+from energy_models.cli.flags import configure
+from energy_models.training.settings import flatten, nested, override
 from energy_models.training.unused_settings import require_all_used
 from tests.toy import Toy, examples, weights
 
@@ -113,3 +115,18 @@ def test_a_sharded_run_in_parts_resumes_to_the_weights_of_a_plain_one(tmp_path):
     plain = em.fit(Steady(optimizer=MUON), examples(), out=tmp_path / "plain")
     for found, expected in zip(weights(resumed), weights(plain), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "muon"),
+    [
+        ("", 3),
+        ("--optimizer.learning-rate 0.1", 3),
+        ("--model.pretrained {} --optimizer.learning-rate 0.1", 0),
+        ("--model.pretrained {} --optimizer.muon 3", 3),
+    ],
+)
+def test_classify_trains_a_pretrained_model_by_muon_only_if_asked(flags, muon, small_checkpoint):
+    task = configure("classify", None, flags.format(small_checkpoint("vit")).split())
+    assert task.optimizer.muon == muon
+    assert override(em.tasks.Classify(), nested(flatten(task))) == task
