@@ -83,7 +83,7 @@ def lowered(case: Case, arrays: list[jax.Array], tune: bool) -> dict[tuple[str, 
         for name, fn in functions(module, case).items()
     }
     for tiling in TILINGS * tune:
-        with mock.patch.object(pallas, "gpu_tiling", return_value=tiling):
+        with mock.patch.object(pallas, "GPU_TILING", tiling):
             for name, fn in functions(pallas, case).items():
                 programs[name, str(tuple(tiling))] = jax.jit(fn).lower(*arrays)
     return programs

@@ -156,7 +156,8 @@ def test_a_kernel_that_needs_too_much_shared_memory_is_caught(monkeypatch):
     parameters = triton.CompilerParams(num_stages=24)
 
     def with_many_stages(fn, starts):
-        return {"cuda": functools.partial(pallas._call, fn, starts, 64, False, {"compiler_params": parameters})}
+        options = {"compiler_params": parameters}
+        return {"cuda": functools.partial(pallas._call, fn, starts, pallas.GPU_TILING, False, options)}
 
     monkeypatch.setattr(pallas, "_on_a_gpu", with_many_stages)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"[Ss]hared memory"):

@@ -50,6 +50,7 @@ class Tiling(NamedTuple):
     stages: int = 2
 
 
+GPU_TILING = Tiling(64, 64)  # a third stage's tiles may not fit in shared memory
 Seen = Bool[Array, "own other"] | None
 Fold = Callable[[Sequence[Array], _Side, _Side, Seen], Sequence[Array]]
 
@@ -81,7 +82,7 @@ def _softmax_of_queries(carry: Sequence[Array], queries: _Side, keys: _Side, see
     scores = _masked(_dots(q, k), seen)
     top = jnp.maximum(before, scores.max(1, keepdims=True))
     shift = jnp.where(top == -jnp.inf, 0, top)
-    weights, fade = _exp(scores - shift), _exp(before - shift)
+    weights, fade = jnp.exp(scores - shift), jnp.exp(before - shift)
     return top, fade * total + weights.sum(1, keepdims=True), fade * mixed + _mix(weights, k)
 
 
@@ -109,16 +110,11 @@ def _dots(own: Float[Array, "own Y"], other: Float[Array, "other Y"]) -> Float[A
 
 
 def _weights(own: Array, other: Array, rows: Array, seen: Seen) -> Float[Array, "own other"]:
-    return _exp(_masked(_dots(own, other) - rows, seen))
+    return jnp.exp(_masked(_dots(own, other) - rows, seen))
 
 
 def _masked(scores: Float[Array, "own other"], seen: Seen) -> Float[Array, "own other"]:
     return scores if seen is None else jnp.where(seen, scores, -jnp.inf)
-
-
-def _exp(x: Array) -> Array:
-    """A GPU has one instruction for 2ˣ, and Triton spends several more on eˣ."""
-    return jnp.exp2(x * math.log2(math.e))
 
 
 def _mix(weights: Float[Array, "own other"], vectors: Float[Array, "other Y"]) -> Float[Array, "own Y"]:
@@ -159,7 +155,7 @@ def _fold(fn: Fold, own: _Side, other: _Side, mask: Array | None, starts: Sequen
         mask,
         tpu=functools.partial(on_grid, {"compiler_params": _TPU_PARAMETERS}),
         default=functools.partial(on_grid, {"interpret": True}),
-        **_on_a_gpu(fn, starts, own.vectors),
+        **_on_a_gpu(fn, starts),
     )
 
 
@@ -180,12 +176,7 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
-def gpu_tiling(vectors: Sequence[Heads]) -> Tiling:
-    """For a kernel that reads such vectors of each side."""
-    return Tiling(64, 64)
-
-
-def _on_a_gpu(fn: Fold, starts: Sequence[float | None], vectors: Sequence[Heads]) -> dict[str, Any]:
+def _on_a_gpu(fn: Fold, starts: Sequence[float | None]) -> dict[str, Any]:
     """The branch for a GPU, while JAX has a Triton back end."""
     if need := unmet_need():
         raise ValueError(f'implementation="pallas" {need}. Use "auto", "fused" or "blockwise"')
@@ -193,9 +184,8 @@ def _on_a_gpu(fn: Fold, starts: Sequence[float | None], vectors: Sequence[Heads]
         return {}
     from jax.experimental.pallas import triton
 
-    tiling = gpu_tiling(vectors)
-    parameters = triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages)
-    return {"cuda": functools.partial(_call, fn, starts, tiling, False, {"compiler_params": parameters})}
+    parameters = triton.CompilerParams(num_warps=GPU_TILING.warps, num_stages=GPU_TILING.stages)
+    return {"cuda": functools.partial(_call, fn, starts, GPU_TILING, False, {"compiler_params": parameters})}
 
 
 def _call(
