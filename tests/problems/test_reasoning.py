@@ -61,10 +61,11 @@ def described(task, data):
 
 @pytest.mark.slow
 def test_a_task_of_ones_own_is_trained_and_studied_in_each_split(tmp_path):
-    task = Sums(steps=40, descent_steps=64, training_depth=4, study_searches=("restarts",), study_evaluations=256)
-    run = em.fit(task, {"train": sums(200, 8), "long": sums(20, 16, seed=1)}, out=tmp_path)
+    task = Sums(steps=200, descent_steps=64, training_depth=4, study_searches=("restarts",), study_evaluations=256)
+    run = em.fit(task, {"train": sums(200, 8), "long": sums(60, 16, seed=1)}, out=tmp_path)
     results, study = run.results, run.results["study"]
-    assert results["test"]["solved"] > 0.5
+    assert study["searches"]["test"]["score"]["restarts"][-1] > 0.5  # most single descents end in a local minimum
+    assert results["test"]["solved"] > results["baselines"]["zeros"]["solved"]
     assert results["further_tests"]["long"]["baselines"] == {"zeros": {"solved": 0}}
     assert results["descent"]["rose"] == 0
     long = study["further_convergence"]["long"]

@@ -87,9 +87,9 @@ def test_another_files_columns_are_matched_by_name():
 
 @pytest.mark.slow
 def test_finds_anomalies_that_only_their_neighbours_give_away(tmp_path):
-    network = generated_network(1200).splits["train"]  # among 600, the few anomalies have more edges by chance
-    labels = np.where(np.arange(1200) < 5, -1, network.labels)
-    network = dataclasses.replace(network, labels=labels, names=["=1+1", "-3", *map(str, range(2, 1200))])
+    network = generated_network(2400).splits["train"]  # with half as many, some splits have too few anomalies
+    labels = np.where(np.arange(2400) < 5, -1, network.labels)
+    network = dataclasses.replace(network, labels=labels, names=["=1+1", "-3", *map(str, range(2, 2400))])
     run = em.fit(
         ETAnomaly(
             steps=60, seeds=2, optimizer=em.AdamW(learning_rate=0.03), model=AnomalySettings(**SIZES, dropout=0.0)

@@ -35,7 +35,7 @@ def lines(*columns):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    fitting = {"steps": 250, "optimizer": em.AdamW(learning_rate=0.015, weight_decay=0)}
+    fitting = {"steps": 500, "optimizer": em.AdamW(learning_rate=0.015, weight_decay=0)}
     task = Sudoku(**fitting, data_weight=200, generated=4000, eval_examples=16, descent_steps=128)
     task = dataclasses.replace(task, study_searches=("douglas-rachford",))
     return em.fit(task, out=tmp_path_factory.mktemp("sudoku") / "run")
