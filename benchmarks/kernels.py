@@ -29,6 +29,11 @@ class Case(NamedTuple):
     dtype: str = "bfloat16"
     self_attention: bool = True
 
+    @property
+    def seen(self) -> blockwise.Visibility:
+        own_key = None if self.self_attention else np.arange(self.tokens, dtype="int32")
+        return blockwise.Visibility(None, None, None, own_key)
+
 
 CASES = {
     "small": Case(1024, 4, 65, 32),
@@ -52,13 +57,10 @@ CALLS = 10
 
 def functions(module: Any, case: Case) -> dict[str, Callable[..., Any]]:
     """Each takes a batch of q, k, the rows' log-sum-exps, PK, u and v."""
-    seen = blockwise.Visibility(
-        None, None, None, None if case.self_attention else np.arange(case.tokens, dtype="int32")
-    )
     block = blockwise.queries_in_block(case.tokens)
-    found = {"gradient": jax.vmap(lambda q, k, *_: module.sums(q, k, seen, block)[1:])}
+    found = {"gradient": jax.vmap(lambda q, k, *_: module.sums(q, k, case.seen, block)[1:])}
     if module is not fused:
-        found["Hessian product"] = jax.vmap(lambda q, k, *rest: module.curvature(q, k, seen, *rest, block))
+        found["Hessian product"] = jax.vmap(lambda q, k, *rest: module.curvature(q, k, case.seen, *rest, block))
     return found
 
 
@@ -66,10 +68,7 @@ def inputs(case: Case) -> list[jax.Array]:
     @jax.jit
     def make() -> list[jax.Array]:
         q, k, u, v = (jax.random.normal(jax.random.key(0), (4, *case[:4])) / case.width**0.25).astype(case.dtype)
-        seen = blockwise.Visibility(
-            None, None, None, None if case.self_attention else np.arange(case.tokens, dtype="int32")
-        )
-        return [q, k, *jax.vmap(lambda q, k: pallas.sums(q, k, seen, 0))(q, k)[:2], u, v]
+        return [q, k, *jax.vmap(lambda q, k: pallas.sums(q, k, case.seen, 0))(q, k)[:2], u, v]
 
     return make()
 
@@ -109,26 +108,24 @@ def relative_error(found: Any, expected: Any) -> jax.Array:
     )
 
 
-def prepare(case: Case, tune: bool) -> Callable[[str], None]:
-    """Compile a case's programs, and return the function that times them."""
+def compare(title: str, case: Case, tune: bool) -> None:
+    """Compile a case's programs side by side, and then time them in turn."""
     arrays = inputs(case)
     with ThreadPoolExecutor() as pool:
         programs = {key: pool.submit(program.compile) for key, program in lowered(case, arrays, tune).items()}
 
-    def report(title: str) -> None:
-        print(f"\n| {title} | form | ms | TFLOP/s | error |\n{'|---' * 5}|")
-        expected: dict[str, Any] = {}
-        for (name, form), compiling in sorted(programs.items(), key=lambda item: item[0][0]):
-            try:
-                program = functools.partial(compiling.result(), *arrays)
-                error, taken = relative_error(program(), expected.setdefault(name, program())), seconds(program)
-            except jax.errors.JaxRuntimeError as cause:  # such as a tiling that does not fit in shared memory
-                print(f"| {name} | {form} | {str(cause)[:70]} | | |")
-                continue
-            flops = 2 * PRODUCTS[name] * case.batch * case.heads * case.tokens**2 * case.width
-            print(f"| {name} | {form} | {1e3 * taken:.3f} | {flops / taken / 1e12:.0f} | {error:.0e} |", flush=True)
-
-    return report
+    print(f"\n| {title} | form | ms | TFLOP/s | error |\n{'|---' * 5}|")
+    expected: dict[str, Any] = {}
+    for (name, form), compiling in sorted(programs.items(), key=lambda item: item[0][0]):
+        try:
+            program = functools.partial(compiling.result(), *arrays)
+            found = program()
+            error, taken = relative_error(found, expected.setdefault(name, found)), seconds(program)
+        except jax.errors.JaxRuntimeError as cause:  # such as a tiling that does not fit in shared memory
+            print(f"| {name} | {form} | {str(cause)[:70]} | | |")
+            continue
+        flops = 2 * PRODUCTS[name] * case.batch * case.heads * case.tokens**2 * case.width
+        print(f"| {name} | {form} | {1e3 * taken:.3f} | {flops / taken / 1e12:.0f} | {error:.0e} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -138,4 +135,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     print_machine()
     for name in options.cases:
-        prepare(CASES[name], options.tune)(name)
+        compare(name, CASES[name], options.tune)
